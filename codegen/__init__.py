@@ -1,0 +1,1 @@
+"""IR to shader text and a manifest. It knows the four targets, and no driver."""

@@ -1,0 +1,1 @@
+"""Facts about IR that passes and checks share. Nothing here changes a kernel."""

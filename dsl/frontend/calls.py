@@ -1,0 +1,281 @@
+"""Calls: to Python's builtins, to types, and on to maths, intrinsics and device functions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .. import ir, language, ops
+from ..build import all_of, negate
+from ..definitions import Func
+from ..types import F32, Type, Vector, as_type, is_struct
+from . import arrays, expressions, functions, intrinsics
+from .arithmetic import apply, round_to_integer
+from .builder import Builder
+from .coercion import coerce_to, explicit_cast, natural_type, resolve_type, truth, type_of
+from .scope import Scope
+from .values import (
+    ArrayRef,
+    Group,
+    GroupType,
+    Method,
+    Scalar,
+    Static,
+    Value,
+    constant_of,
+    describe,
+    from_python,
+    number_of,
+    spelling_of,
+)
+
+Keywords = Mapping[str, Value]
+_ROUNDINGS: dict[object, str] = {round: "round", math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
+_OPS_OF_PYTHON: dict[object, str] = {
+    **{getattr(math, name): name for name in ops.OPS if hasattr(math, name)},
+    **{function: function.__name__ for function in (abs, min, max, pow)},
+    math.fabs: "abs",
+}
+
+
+def constant_integer(builder: Builder, value: Value, what: str) -> int:
+    fixed = constant_of(value)
+    if not isinstance(fixed, int):
+        raise builder.error(
+            f"{what} must be an integer known at compile time", "use a literal, or a Const[int] parameter"
+        )
+    return fixed
+
+
+def evaluate_call(scope: Scope, node: ast.Call, name_hint: str = "~array") -> Value:
+    """`name_hint` is what to call an array that the call makes."""
+    builder = scope.builder
+    callee = expressions.evaluate(scope, node.func)
+    if any(keyword.arg is None for keyword in node.keywords):
+        raise builder.error("** is not supported in a call", "name each argument")
+    if isinstance(callee, Static) and callee.value is print:
+        return _print(scope, node)
+    values = expressions.evaluate_all(scope, [*node.args, *(keyword.value for keyword in node.keywords)])
+    positional = len(values) - len(node.keywords)
+    keywords = {
+        str(keyword.arg): value for keyword, value in zip(node.keywords, values[positional:], strict=True)
+    }
+    if isinstance(callee, Static) and isinstance(callee.value, language.Intrinsic):
+        arguments = bind(builder, callee.value.name, callee.value.signature, values[:positional], keywords)
+        return intrinsics.lower(scope, callee.value.name, arguments, name_hint)
+    return call(builder, callee, values[:positional], keywords)
+
+
+def bind(
+    builder: Builder, name: str, signature: inspect.Signature, args: Sequence[Value], keywords: Keywords
+) -> dict[str, Value]:
+    try:
+        given = signature.bind(*args, **keywords).arguments
+    except TypeError as error:
+        raise builder.error(f"{name}(): {error}") from None
+    return {
+        p.name: given[p.name] if p.name in given else from_python(p.default)
+        for p in signature.parameters.values()
+    }
+
+
+def call(builder: Builder, callee: Value, args: Sequence[Value], keywords: Keywords) -> Value:
+    if isinstance(callee, Method):
+        return _method(builder, callee, args, keywords)
+    if not isinstance(callee, Static):
+        raise builder.error(f"{describe(callee)} can't be called")
+    target = callee.value
+    name = getattr(target, "__name__", repr(target))
+    if isinstance(target, Func):
+        return functions.call(
+            builder, target.source, bind(builder, name, target.source.signature, args, keywords)
+        )
+    if is_struct(target):
+        fields = bind(builder, name, inspect.signature(target), args, keywords)
+        return coerce_to(builder, Group(tuple, tuple(fields.values())), resolve_type(builder, target, {}))
+    handler = _handler_for(target)
+    if handler is None:
+        raise builder.error(f"'{name}' can't be called from a kernel", _uncallable_hint(target))
+    if keywords:
+        raise builder.error(f"{name}() takes no keyword arguments in a kernel")
+    try:
+        inspect.signature(handler).bind(builder, *args)
+    except TypeError:
+        raise builder.error(f"{name}() does not take {len(args)} arguments in a kernel") from None
+    return handler(builder, *args)
+
+
+def _uncallable_hint(target: object) -> str:
+    if target is range or target is language.unroll:
+        return "it only works as the subject of a `for` loop"
+    if inspect.isfunction(target):
+        return "decorate it with @ff.func, or call it outside the kernel and use the result"
+    return "use the maths in `ff` or `math`, or compute it outside the kernel"
+
+
+def _handler_for(target: Any) -> Callable[..., Value] | None:
+    if isinstance(target, language.Builtin):
+        return functools.partial(_operation, target.info.name)
+    if isinstance(target, GroupType) or (isinstance(target, type) and issubclass(target, Vector)):
+        return functools.partial(_construct, target)
+    if (scalar := as_type(target)) is not None:
+        return functools.partial(_cast, target, scalar)
+    if not inspect.isbuiltin(target) and target is not type:
+        return None
+    if target in _ROUNDINGS:
+        return lambda builder, value: round_to_integer(builder, _ROUNDINGS[target], value)
+    if target in _SPECIAL:
+        return _SPECIAL[target]
+    if target in (math.pow, math.fabs):
+        return lambda builder, *args: _operation(
+            _OPS_OF_PYTHON[target], builder, *(_float(builder, a) for a in args)
+        )
+    return functools.partial(_operation, _OPS_OF_PYTHON[target]) if target in _OPS_OF_PYTHON else None
+
+
+def _float(builder: Builder, value: Value) -> Value:
+    return value if natural_type(builder, value).is_float else _cast(float, F32, builder, value)
+
+
+def _operation(name: str, builder: Builder, *args: Value) -> Value:
+    if name in ("min", "max") and args:
+        return _fold_items(
+            builder, name, expressions.unpack(builder, args[0], None) if len(args) == 1 else args
+        )
+    if len(args) != ops.OPS[name].arity:
+        raise builder.error(f"{name}() takes {ops.OPS[name].arity} arguments, not {len(args)}")
+    return apply(builder, name, args)
+
+
+def _fold_items(builder: Builder, name: str, items: Sequence[Value]) -> Value:
+    if not items:
+        raise builder.error(f"{name}() of an empty tuple")
+    result = items[0]
+    for count, item in enumerate(items[1:], start=1):
+        result = apply(builder, name, (builder.share(result) if count % 16 == 0 else result, item))
+    return result
+
+
+def _cast(spelling: object, to: Type, builder: Builder, value: Value) -> Value:
+    if isinstance(value, Group) and value.kind is Vector:
+        return Group(Vector, tuple(explicit_cast(builder, item, to) for item in value.items))
+    if spelling is float and isinstance(value, Static) and isinstance(value.value, str):
+        try:
+            return Static(float(value.value))
+        except ValueError as error:
+            raise builder.error(str(error)) from None
+    # Python's own `int` and `float` set no width, so they don't narrow what has one.
+    if spelling is float and number_of(value) is not None:
+        return apply(builder, "mul", (value, Static(1.0)))
+    if spelling in (int, float) and natural_type(builder, value).kind in (
+        to.kind,
+        "unsigned" if spelling is int else "",
+    ):
+        return value
+    if spelling is int and (number := number_of(value)) is not None and math.isfinite(number):
+        return Static(int(number))
+    return explicit_cast(builder, value, to)
+
+
+def _construct(spelling: object, builder: Builder, *args: Value) -> Value:
+    made = resolve_type(builder, spelling, {})
+    assert isinstance(made, GroupType)
+    if made.kind is not Vector:
+        return coerce_to(builder, Group(tuple, args), made)
+    items = [item for arg in args for item in (arg.items if isinstance(arg, Group) else (arg,))]
+    if len(items) == 1:
+        items = [builder.share(items[0])] * len(made.items)
+    if len(items) != len(made.items):
+        raise builder.error(f"this vector has {len(made.items)} components, not {len(items)}")
+    element = made.items[0]
+    assert isinstance(element, Type)
+    return Group(Vector, tuple(explicit_cast(builder, item, element) for item in items))
+
+
+def _method(builder: Builder, method: Method, args: Sequence[Value], keywords: Keywords) -> Value:
+    owner = method.owner
+    if isinstance(owner, Static) and not args and not keywords:
+        return Static(owner.value.bit_length())
+    if not isinstance(owner, Group) or args or not set(keywords) <= set(owner.field_names):
+        raise builder.error(f"wrong arguments for {method.name}()")
+    items = tuple(keywords.get(name, item) for name, item in zip(owner.field_names, owner.items, strict=True))
+    return coerce_to(builder, Group(tuple, items), type_of(builder, owner))
+
+
+def _length(builder: Builder, value: Value) -> Value:
+    if isinstance(value, ArrayRef):
+        return arrays.extent(builder, value, 0)
+    return Static(len(expressions.unpack(builder, value, None)))
+
+
+def _sum(builder: Builder, items: Value) -> Value:
+    listed = expressions.unpack(builder, items, None)
+    return _fold_items(builder, "add", listed if len(listed) > 1 else (Static(0), *listed))
+
+
+def _all(builder: Builder, items: Value) -> Value:
+    return Scalar(all_of(truth(builder, item) for item in expressions.unpack(builder, items, None)))
+
+
+def _any(builder: Builder, items: Value) -> Value:
+    return Scalar(
+        negate(all_of(negate(truth(builder, item)) for item in expressions.unpack(builder, items, None)))
+    )
+
+
+def _divmod(builder: Builder, a: Value, b: Value) -> Value:
+    operands = builder.share(a), builder.share(b)
+    return Group(tuple, (apply(builder, "floordiv", operands), apply(builder, "mod", operands)))
+
+
+def _log(builder: Builder, x: Value, base: Value | None = None) -> Value:
+    natural = apply(builder, "log", (x,))
+    return natural if base is None else apply(builder, "div", (natural, apply(builder, "log", (base,))))
+
+
+_SPECIAL: dict[object, Callable[..., Value]] = {
+    len: _length,
+    sum: _sum,
+    all: _all,
+    any: _any,
+    divmod: _divmod,
+    type: lambda builder, value: Static(spelling_of(type_of(builder, value))),
+    math.log: _log,
+    math.degrees: lambda builder, x: apply(builder, "mul", (x, Static(math.degrees(1.0)))),
+    math.radians: lambda builder, x: apply(builder, "mul", (x, Static(math.radians(1.0)))),
+}
+
+
+def _print(scope: Scope, node: ast.Call) -> Value:
+    builder = scope.builder
+    if node.keywords:
+        raise builder.error("print() takes no keyword arguments in a kernel")
+    pieces, values = [""], []
+
+    def add(value: Value) -> None:
+        if isinstance(value, Group):
+            for position, item in enumerate(value.items):
+                pieces[-1] += ", " if position else "("
+                add(item)
+            pieces[-1] += ")"
+        elif isinstance(value, Static):
+            pieces[-1] += str(value.value)
+        else:
+            values.append(builder.temporary(explicit_cast(builder, value, natural_type(builder, value)).expr))
+            pieces.append("")
+
+    # The arguments are evaluated outside the debug block, as they may have effects.
+    for position, argument in enumerate(node.args):
+        pieces[-1] += " " if position else ""
+        for part in argument.values if isinstance(argument, ast.JoinedStr) else (argument,):
+            if isinstance(part, ast.FormattedValue) and part.format_spec is not None:
+                raise builder.error(
+                    "print() has no format specifications in a kernel", "print the bare value"
+                )
+            add(expressions.evaluate(scope, part.value if isinstance(part, ast.FormattedValue) else part))
+    builder.emit(ir.Debug, (ir.Print(tuple(pieces), tuple(values), span=builder.span),))
+    return Static(None)

@@ -1,0 +1,224 @@
+"""The rules for mixing and converting types."""
+
+from __future__ import annotations
+
+import math
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from .. import ir
+from ..build import cast, literal, op
+from ..types import BOOL, F32, F64, I32, I64, U32, U64, Type, Vector, as_type, is_struct
+from .builder import Builder
+from .values import Group, GroupType, Scalar, Static, Value, ValueType, describe, number_of
+
+
+def is_weak(value: Value) -> bool:
+    return value.weak if isinstance(value, Scalar) else type(number_of(value)) not in (bool, type(None))
+
+
+def natural_type(builder: Builder, value: Value) -> Type:
+    """The type that a number has with nothing to adapt to."""
+    if isinstance(value, Scalar):
+        return value.expr.type if not value.weak else F32 if value.expr.type.is_float else I32
+    number = number_of(value)
+    if number is None:
+        raise builder.error(f"expected a number, not {describe(value)}", _not_a_number_hint(value))
+    return BOOL if isinstance(number, bool) else I32 if isinstance(number, int) else F32
+
+
+def _not_a_number_hint(value: Value) -> str:
+    if isinstance(value, Static) and hasattr(value.value, "__len__") and not isinstance(value.value, str):
+        return "pass arrays as arguments; a table of constants can be a tuple"
+    return "" if isinstance(value, Static) else "take one element of it"
+
+
+def type_of(builder: Builder, value: Value) -> ValueType:
+    if isinstance(value, Group):
+        return GroupType(value.kind, tuple(type_of(builder, item) for item in value.items))
+    return natural_type(builder, value)
+
+
+def promote(builder: Builder, a: Type, b: Type) -> Type:
+    if a is b or b is BOOL:
+        return a
+    if a is BOOL:
+        return b
+    if a.kind == b.kind:
+        return a if a.size >= b.size else b
+    if a.is_float or b.is_float:
+        return a if a.is_float else b
+    raise builder.error(f"{a} and {b} can't be mixed", f"cast one of them, as in {a}(x) or {b}(x)")
+
+
+def common_type(builder: Builder, values: Sequence[Value]) -> Type:
+    """The type that operands meet in. Literals follow the others, as in NumPy 2."""
+    result = BOOL
+    for value in values:
+        if not is_weak(value):
+            result = promote(builder, result, natural_type(builder, value))
+    for value in filter(is_weak, values):
+        natural = natural_type(builder, value)
+        if result is BOOL or (natural.is_float and not result.is_float):
+            result = natural
+    return result
+
+
+def fit_literal(builder: Builder, number: ir.Number, to: Type) -> ir.Literal:
+    if to.is_float:
+        if abs(number) < 2**1024 and math.isinf((rounded := literal(number, to)).value) == math.isinf(number):
+            return rounded
+        if isinstance(number, float) and not math.isfinite(number):
+            return literal(number, to)
+        raise builder.error(f"{number} does not fit in {to}", "write f64(...), or math.inf")
+    if to.bounds[0] <= number <= to.bounds[1]:
+        return literal(number, to)
+    wider = next((t for t in (I32, U32, I64, U64) if t.bounds[0] <= number <= t.bounds[1]), None)
+    hint = f"write {wider}({number})" if wider else "no integer type is wide enough"
+    shown = number if abs(number) < 2**128 else "this number"
+    raise builder.error(f"{shown} does not fit in {to}", hint)
+
+
+def coerce(builder: Builder, value: Value, to: Type) -> ir.Expr:
+    """A number as a `to`, where that needs no cast."""
+    source = natural_type(builder, value)
+    if source.is_float and not to.is_float:
+        raise builder.error(f"{describe(value)} is a float, but {to} is needed", f"cast it: {to}(...)")
+    if to is BOOL and source is not BOOL:
+        raise builder.error(f"expected a bool, not {describe(value)}", "compare it, or write bool(...)")
+    if isinstance(value, Static):
+        return fit_literal(builder, value.value, to)
+    assert isinstance(value, Scalar)
+    if value.weak:
+        return _retype(builder, value.expr, to)
+    if value.rounded is not None and to is not I32:
+        return cast(op("add", value.rounded, 0.0) if to.is_float else value.rounded, to)
+    widens = source.kind == to.kind and source.size <= to.size
+    if not (widens or source is BOOL or (source.is_integer and to.is_float)):
+        raise builder.error(f"{source} does not convert to {to} by itself", f"cast it: {to}(...)")
+    return cast(value.expr, to)
+
+
+def _retype(builder: Builder, weak: ir.Expr, to: Type) -> ir.Expr:
+    if isinstance(weak, ir.Literal):
+        return fit_literal(builder, weak.value, to)
+    if isinstance(weak, ir.Op) and weak.op == "select":
+        return ir.Op("select", (weak.args[0], *(_retype(builder, arm, to) for arm in weak.args[1:])), to)
+    return cast(weak, to)
+
+
+def weak_expr(value: Value) -> ir.Expr:
+    """A weak value at full precision, to be narrowed once its type is known."""
+    if isinstance(value, Scalar):
+        return value.expr
+    assert isinstance(value, Static)
+    return ir.Literal(value.value, F64 if isinstance(value.value, float) else I64)
+
+
+def to_expr(builder: Builder, value: Value) -> ir.Expr:
+    return coerce(builder, value, natural_type(builder, value))
+
+
+def truth(builder: Builder, value: Value) -> ir.Expr:
+    if isinstance(value, Static) and (value.value is None or isinstance(value.value, int | float | str)):
+        return literal(bool(value.value), BOOL)
+    expr = to_expr(builder, value)
+    return expr if expr.type is BOOL else op("ne", expr, 0)
+
+
+def for_store(builder: Builder, value: Value, element: Type) -> ir.Expr:
+    """A number as it is handed to a store, which wraps any integer into a narrow one."""
+    if element.is_narrow and element.is_integer and natural_type(builder, value).is_integer:
+        return explicit_cast(builder, value, I32).expr
+    return coerce(builder, value, element.computed)
+
+
+def explicit_cast(builder: Builder, value: Value, to: Type) -> Scalar:
+    """`to(value)`. A narrow type gives its computed type, with the value that a store would leave."""
+    source = natural_type(builder, value)
+    if to is BOOL:
+        return Scalar(truth(builder, value))
+    if isinstance(value, Static):
+        fits = not to.is_float or abs(value.value) < 2**1024
+        number = value.value if fits or source.is_float else math.copysign(math.inf, -(value.value < 0))
+        cast_number = to(float(number) if to.is_float or source.is_float else int(number))
+        return Scalar(literal(cast_number.item(), to.computed))
+    assert isinstance(value, Scalar)
+    if value.weak and isinstance(value.expr, ir.Op) and value.expr.op == "select":
+        arms = (
+            Static(arm.value) if isinstance(arm, ir.Literal) else Scalar(arm, True)
+            for arm in value.expr.args[1:]
+        )
+        return Scalar(
+            op("select", value.expr.args[0], *(explicit_cast(builder, arm, to).expr for arm in arms))
+        )
+    if value.rounded is not None and not to.is_narrow:
+        return Scalar(coerce(builder, value, to))
+    if not to.is_narrow:
+        return Scalar(cast(value.expr, to))
+    if to.is_float:
+        if source is F64:
+            raise builder.error(f"f64 does not round to {to} in one step", f"write {to}(f32(...))")
+        return Scalar(op(f"decode_{to}", op(f"encode_{to}", cast(value.expr, F32))))
+    whole = cast(value.expr, I32)
+    return Scalar(op("clamp", whole, *to.bounds) if source.is_float else wrap_to(whole, to))
+
+
+def wrap_to(value: ir.Expr, narrow: Type) -> ir.Expr:
+    """The low bits of an i32, extended as `narrow` would load."""
+    if narrow.is_signed:
+        return op("shr", op("shl", value, 32 - narrow.bits), 32 - narrow.bits)
+    return op("bitand", value, narrow.bounds[1])
+
+
+def coerce_to(builder: Builder, value: Value, to: ValueType) -> Value:
+    """Any value as a `to`. A narrow type rounds or wraps, as a store would."""
+    if isinstance(to, Type):
+        converted = Scalar(for_store(builder, value, to))
+        return explicit_cast(builder, converted, to) if to.computed is not to else converted
+    check_structure(builder, value, to)
+    assert isinstance(value, Group)
+    return Group(
+        to.kind, tuple(coerce_to(builder, *pair) for pair in zip(value.items, to.items, strict=True))
+    )
+
+
+def check_structure(builder: Builder, value: Value, to: GroupType) -> None:
+    if (
+        not isinstance(value, Group)
+        or len(value.items) != len(to.items)
+        or value.kind not in (to.kind, tuple)
+    ):
+        wanted = describe(Group(to.kind, tuple(map(Static, to.items))))
+        raise builder.error(f"expected {wanted}, not {describe(value)}")
+
+
+def resolve_type(builder: Builder, spelling: Any, variables: Mapping[str, ValueType]) -> ValueType:
+    """The type that an annotation or a type argument spells."""
+    if isinstance(spelling, TypeVar) and spelling.__name__ in variables:
+        return variables[spelling.__name__]
+    if isinstance(spelling, GroupType):
+        return spelling
+    if (scalar := as_type(spelling)) is not None:
+        return scalar
+    if isinstance(spelling, type) and issubclass(spelling, Vector) and spelling is not Vector:
+        return GroupType(Vector, (spelling.element,) * spelling.length)
+    if is_struct(spelling) and len(spelling.__annotations__) == len(spelling._fields):
+        fields = _field_annotations(builder, spelling)
+        return GroupType(spelling, tuple(resolve_type(builder, field, variables) for field in fields))
+    if typing.get_origin(spelling) is tuple:
+        return GroupType(
+            tuple, tuple(resolve_type(builder, item, variables) for item in typing.get_args(spelling))
+        )
+    raise builder.error(
+        f"{getattr(spelling, '__name__', spelling)!r} is not a type that a kernel can hold",
+        "use f32, i32 and the like, a vector, a tuple, or a NamedTuple of those",
+    )
+
+
+def _field_annotations(builder: Builder, struct: type) -> list[Any]:
+    try:
+        return list(typing.get_type_hints(struct).values())
+    except NameError as error:
+        raise builder.error(f"can't evaluate the annotations of {struct.__name__}: {error}") from None

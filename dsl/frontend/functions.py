@@ -1,0 +1,267 @@
+"""Device functions: each is compiled for the arguments that it is called with."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .. import ir
+from ..analysis.usage import falls_through
+from ..analysis.webs import rename_webs
+from ..definitions import Parameter, Source
+from ..errors import CompileError
+from ..inlining import remove_returns
+from ..limits import MAX_CALL_DEPTH
+from ..traverse import expand, expressions, statements
+from ..types import Type
+from . import calls
+from . import statements as python_statements
+from .builder import Builder
+from .coercion import coerce_to, resolve_type, to_expr, type_of
+from .scope import RESULT, Scope
+from .values import (
+    ArrayRef,
+    Group,
+    Scalar,
+    Static,
+    Value,
+    ValueType,
+    constant_key,
+    constant_of,
+    describe,
+    is_numeric,
+    leaf_names,
+    leaves,
+    with_leaves,
+)
+
+_PURE_STATEMENTS = (ir.Assign, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Return)
+_MAX_PASSES = 12
+# What a bare `return` inside a run-time branch assigns.
+_NOTHING = Group(tuple, ())
+
+
+@dataclass
+class Body:
+    """A compiled body. Each of its returns comes just after `result` has been assigned."""
+
+    statements: ir.Block
+    result: Value
+
+
+def compile_body(
+    builder: Builder, source: Source, arguments: Mapping[str, Value], type_variables: dict[str, ValueType]
+) -> Body:
+    """Compile a function as often as it takes for the types of its variables to settle."""
+    if source in builder.call_stack or len(builder.call_stack) > MAX_CALL_DEPTH:
+        what = (
+            "calls itself" if source in builder.call_stack else f"is called more than {MAX_CALL_DEPTH} deep"
+        )
+        raise builder.error(
+            f"'{source.function.__name__}' {what}", "a GPU has no call stack, so write it as a loop"
+        )
+    key = _instance_key(source, arguments)
+    probing = key not in builder.slot_facts
+    facts = builder.slot_facts.setdefault(key, {})
+    call_site = builder.span
+    builder.call_stack.append(source)
+    for _ in range(_MAX_PASSES):
+        scope = Scope(builder, source, type_variables, facts, probing)
+        with builder.collect() as block:
+            scope.at(source.node)
+            for name, value in arguments.items():
+                scope.bind(name, value)
+            python_statements.compile_block(scope, source.node.body)
+            scope.at(source.node)
+            result = _result_of(scope, tuple(block))
+        if not scope.needs_another_pass:
+            builder.call_stack.pop()
+            builder.span = call_site
+            return Body(tuple(block), result)
+        probing = False
+    raise builder.error(
+        "the types of this function's variables do not settle", "start them with casts, as f64(0)"
+    )
+
+
+def _result_of(scope: Scope, block: ir.Block) -> Value:
+    if scope.returned is not None:
+        return scope.returned
+    if not scope.has_variable(RESULT):
+        return Static(None)
+    if falls_through(block) and scope.read(RESULT) != _NOTHING:
+        raise scope.builder.error("this function can end without returning a value", "end it with a `return`")
+    scope.forget((RESULT,))
+    return scope.read(RESULT)
+
+
+def give_back(scope: Scope, value: Value) -> None:
+    """`return value`."""
+    builder, nothing = scope.builder, Static(None)
+    if scope.source is builder.kernel and value != nothing:
+        raise builder.error("a kernel can't return a value", "write it to an array argument")
+    value = as_annotated(builder, value, scope.source.returns, scope.type_variables)
+    if not scope.depth and not scope.has_variable(RESULT):
+        scope.returned = builder.snapshot(value)
+    elif is_numeric(value):
+        scope.bind(RESULT, value)
+    elif value != nothing:
+        raise builder.error(f"{describe(value)} can't be returned from inside a run-time branch or loop")
+    else:
+        scope.bind(RESULT, _NOTHING)
+    builder.emit(ir.Return)
+
+
+def _is_declared(annotation: Any, type_variables: Mapping[str, ValueType]) -> bool:
+    """Whether an annotation names one type. `Any` and unbound type variables take what they are given."""
+    if isinstance(annotation, TypeVar):
+        return annotation.__name__ in type_variables
+    if typing.get_origin(annotation) is tuple:
+        return all(_is_declared(item, type_variables) for item in typing.get_args(annotation))
+    return annotation not in (None, Any, tuple) and typing.get_origin(annotation) is None
+
+
+def _instance_key(source: Source, arguments: Mapping[str, Value]) -> Hashable:
+    def key(value: Value) -> Hashable:
+        if isinstance(value, Group):
+            return value.kind, tuple(map(key, value.items))
+        if isinstance(value, Scalar):
+            return value.expr if isinstance(value.expr, ir.Literal) else value.expr.type
+        if isinstance(value, ArrayRef):
+            return "array", value.element
+        return constant_key(value.value) if isinstance(value, Static) else value
+
+    return source, tuple(map(key, arguments.values()))
+
+
+def _bind_type_variables(
+    builder: Builder, source: Source, given: Mapping[str, Value]
+) -> dict[str, ValueType]:
+    """Arrays decide a type variable first, then typed values, then literals."""
+    found: dict[str, ValueType] = {}
+    generic = [p for p in source.parameters if p.kind != "const" and isinstance(p.annotation, TypeVar)]
+    for parameter in sorted(generic, key=lambda p: (p.kind != "array", isinstance(given[p.name], Static))):
+        value = given[parameter.name]
+        own = value.element if isinstance(value, ArrayRef) else type_of(builder, value)
+        found.setdefault(parameter.annotation.__name__, own)
+    return found
+
+
+def _check_argument(
+    builder: Builder, parameter: Parameter, value: Value, types: dict[str, ValueType]
+) -> Value:
+    if parameter.kind == "const":
+        if any(isinstance(leaf, Scalar) and constant_of(leaf) is None for leaf in leaves(value)):
+            raise builder.error(f"'{parameter.name}' is a Const, but its value is not known at compile time")
+        return value
+    annotation = parameter.annotation
+    if parameter.kind == "array":
+        declared = resolve_type(builder, annotation, types) if _is_declared(annotation, types) else None
+        if not isinstance(value, ArrayRef) or declared not in (None, value.element):
+            got = f"an array of {value.element}" if isinstance(value, ArrayRef) else describe(value)
+            raise builder.error(f"'{parameter.name}' takes an array of {declared or 'any type'}, not {got}")
+        return value
+    return as_annotated(builder, value, annotation, types)
+
+
+def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping[str, ValueType]) -> Value:
+    if value == Static(None) or not _is_declared(annotation, types):
+        return value
+    declared = resolve_type(builder, annotation, types)
+    # A generic value is computed with, so a storage type must not round it.
+    if isinstance(annotation, TypeVar) and isinstance(declared, Type):
+        declared = declared.computed
+    return coerce_to(builder, value, declared)
+
+
+def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
+    types = _bind_type_variables(builder, source, given)
+    passed: dict[ir.Var, ir.Expr] = {}
+
+    def pass_leaf(leaf: Value, hint: str) -> Value:
+        if not isinstance(leaf, Scalar):
+            return leaf
+        expr = to_expr(builder, leaf)
+        passed[param := builder.names.var(hint, expr.type)] = expr
+        return Scalar(param)
+
+    arguments: dict[str, Value] = {}
+    for parameter in source.parameters:
+        value = _check_argument(builder, parameter, given[parameter.name], types)
+        if parameter.kind != "const":
+            value = with_leaves(value, map(pass_leaf, leaves(value), leaf_names(parameter.name, value)))
+        arguments[parameter.name] = value
+    key = _instance_key(source, arguments)
+    if key not in builder.instances:
+        body = _compile_callee(builder, source, arguments, types)
+        if not _stands_alone(body):
+            rename_webs(
+                body.statements, tuple(passed)
+            )  # Inlining could hide a read of an unassigned variable.
+            builder.extend(ir.Assign(param, expr, span=builder.span) for param, expr in passed.items())
+            builder.extend(remove_returns(body.statements, builder.names))
+            return body.result if body.result != _NOTHING else Static(None)
+        builder.instances[key] = _as_function(builder, source.function.__name__, tuple(passed), body)
+    function = builder.instances[key]
+    return Scalar(ir.Call(function.name, tuple(passed.values()), function.results[0]))
+
+
+def _compile_callee(
+    builder: Builder, source: Source, arguments: dict[str, Value], types: dict[str, ValueType]
+) -> Body:
+    call_site = builder.span
+    try:
+        return compile_body(builder, source, arguments, types)
+    except CompileError as error:
+        if error.span != call_site and call_site.line:
+            error.callers.append(f"in {source.function.__name__}(), called at {call_site}")
+        raise
+
+
+def _is_pure(block: ir.Block) -> bool:
+    return all(isinstance(stmt, _PURE_STATEMENTS) for stmt in statements(block)) and not any(
+        isinstance(expr, ir.Load | ir.Query | ir.Dimension) for expr in expressions(block)
+    )
+
+
+def _stands_alone(body: Body) -> bool:
+    """Whether a body can be a function on every target."""
+    return (
+        isinstance(body.result, Scalar) and isinstance(body.result.expr, ir.Var) and _is_pure(body.statements)
+    )
+
+
+def _as_function(builder: Builder, name: str, params: tuple[ir.Var, ...], body: Body) -> ir.Function:
+    results = tuple(to_expr(builder, leaf) for leaf in leaves(body.result))
+
+    def return_results(stmt: ir.Stmt) -> tuple[ir.Stmt]:
+        return (ir.Return(results, span=stmt.span) if isinstance(stmt, ir.Return) else stmt,)
+
+    block = rename_webs(expand(body.statements, return_results), params)
+    span = next((stmt.span for stmt in block if stmt.span.line), builder.span)
+    function = ir.Function(
+        builder.names.fresh(name), params, tuple(result.type for result in results), block, span
+    )
+    builder.functions[function.name] = function
+    return function
+
+
+def combiner(builder: Builder, callee: Value, example: Value) -> str:
+    """A function that applies `callee` to two values like `example`, for a block reduction or scan."""
+    params: list[ir.Var] = []
+
+    def operand(side: str) -> Value:
+        types = (to_expr(builder, leaf).type for leaf in leaves(example))
+        own = list(map(builder.names.var, leaf_names(side, example), types))
+        params.extend(own)
+        return with_leaves(example, map(Scalar, own))
+
+    with builder.collect() as block:
+        combined = calls.call(builder, callee, (operand("left"), operand("right")), {})
+        result = coerce_to(builder, combined, type_of(builder, example))
+        builder.emit(ir.Return)
+    if not _is_pure(tuple(block)):
+        raise builder.error("the function of a reduction or scan must depend on its two arguments alone")
+    return _as_function(builder, "combine", tuple(params), Body(tuple(block), result)).name

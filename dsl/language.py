@@ -1,0 +1,314 @@
+"""The names that kernels are written with.
+
+The front end recognises these objects. Maths builtins also work on the host; the rest only in a kernel.
+To a type checker, integer types are `int` and float types are `float`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from . import ops, types
+from .definitions import func
+from .types import Array, Vector, vector
+
+if TYPE_CHECKING:
+    f16 = float
+    bf16 = float
+    f32 = float
+    f64 = float
+    i8 = int
+    i16 = int
+    i32 = int
+    i64 = int
+    u8 = int
+    u16 = int
+    u32 = int
+    u64 = int
+    vec2 = Vector
+    vec3 = Vector
+    vec4 = Vector
+else:
+    f16, bf16, f32, f64 = types.F16, types.BF16, types.F32, types.F64
+    i8, i16, i32, i64 = types.I8, types.I16, types.I32, types.I64
+    u8, u16, u32, u64 = types.U8, types.U16, types.U32, types.U64
+    vec2, vec3, vec4 = (vector(f32, length) for length in (2, 3, 4))
+
+_Params = ParamSpec("_Params")
+_Value = TypeVar("_Value")
+_Index = int | tuple[int, ...]
+
+
+class Builtin:
+    """An operation of `ops.OPS` as a function. On vectors it works componentwise."""
+
+    def __init__(self, name: str) -> None:
+        self.info = ops.OPS[name]
+        self.__name__, self.__doc__ = name, self.info.summary
+
+    def __call__(self, *args: Any) -> Any:
+        if vectors := [arg for arg in args if isinstance(arg, Vector)]:
+            columns = (arg if isinstance(arg, Vector) else [arg] * len(vectors[0]) for arg in args)
+            return type(vectors[0])(*map(self, *columns))
+        dtype = np.result_type(*args)
+        if self.info.domain == "float" and dtype.kind != "f":
+            dtype = np.dtype(np.float32)
+        operand_types = self.info.operands or [types.TYPE_OF_DTYPE[dtype]] * len(args)
+        operands = [np.asarray(arg, type.dtype) for arg, type in zip(args, operand_types, strict=True)]
+        with np.errstate(all="ignore"):
+            return ops.evaluate(self.info.name, operands, self.info.result or operand_types[0])
+
+    def __reduce__(self) -> tuple[Callable[[str], Builtin], tuple[str]]:
+        return builtin, (self.__name__,)
+
+    def __repr__(self) -> str:
+        return f"<ff.{self.__name__}>"
+
+
+@functools.cache
+def builtin(name: str) -> Builtin:
+    return Builtin(name)
+
+
+if TYPE_CHECKING:
+
+    class _Maths(Builtin):
+        @overload
+        def __call__(self, *args: float) -> float: ...
+        @overload
+        def __call__(self, *args: Any) -> Any: ...
+        def __call__(self, *args: Any) -> Any: ...
+
+    def _maths(name: str) -> _Maths: ...
+    def _integer(name: str) -> Callable[..., int]: ...
+    def _predicate(name: str) -> Callable[[float], bool]: ...
+else:
+    _maths = _integer = _predicate = builtin
+
+sqrt, rsqrt, cbrt, hypot, pow = map(_maths, ("sqrt", "rsqrt", "cbrt", "hypot", "pow"))
+exp, exp2, expm1, erf, erfc = map(_maths, ("exp", "exp2", "expm1", "erf", "erfc"))
+log, log2, log10, log1p = map(_maths, ("log", "log2", "log10", "log1p"))
+sin, cos, tan, asin, acos, atan, atan2 = map(_maths, ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_maths, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+floor, ceil, trunc, round = map(_maths, ("floor", "ceil", "trunc", "round"))
+fmin, fmax, fma, fmod, copysign = map(_maths, ("fmin", "fmax", "fma", "fmod", "copysign"))
+abs, sign, min, max, clamp = map(builtin, ("abs", "sign", "min", "max", "clamp"))
+isnan, isinf, isfinite = map(_predicate, ("isnan", "isinf", "isfinite"))
+popcount, clz, ctz, mulhi, dot4_i8 = map(_integer, ("popcount", "clz", "ctz", "mulhi", "dot4_i8"))
+
+
+class Intrinsic:
+    """A function that the front end lowers itself. `declaration` gives its signature and documentation."""
+
+    def __init__(self, declaration: Callable[..., Any]) -> None:
+        self.name, self.signature = declaration.__name__, inspect.signature(declaration)
+        functools.update_wrapper(self, declaration)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(f"ff.{self.name} only works inside a kernel")
+
+    def __repr__(self) -> str:
+        return f"<ff.{self.name}>"
+
+
+def intrinsic(declaration: Callable[_Params, _Value]) -> Callable[_Params, _Value]:
+    return Intrinsic(declaration)
+
+
+@intrinsic
+def global_id(axis: int = 0) -> int:
+    """This thread's position in the whole launch. The last axis varies fastest."""
+
+
+@intrinsic
+def block_id(axis: int = 0) -> int:
+    """This block's position in `blocks=`."""
+
+
+@intrinsic
+def thread_id(axis: int = 0) -> int:
+    """This thread's position in its block."""
+
+
+@intrinsic
+def block_size(axis: int = 0) -> int:
+    """The block's extent, a compile-time constant."""
+
+
+@intrinsic
+def grid_size(axis: int = 0) -> int:
+    """The launch's `threads=` or `blocks=`."""
+
+
+@intrinsic
+def shared(type: Any, shape: _Index) -> Array[Any]:
+    """An array that the threads of a block share. It starts unwritten."""
+
+
+@intrinsic
+def local(type: Any, shape: _Index) -> Array[Any]:
+    """An array of this thread's own, zeroed each time the call runs."""
+
+
+@intrinsic
+def barrier() -> None:
+    """Wait for the whole block, and make its earlier writes visible to it."""
+
+
+@intrinsic
+def block_sum(value: _Value) -> _Value:
+    """The sum over the block, in every thread."""
+
+
+@intrinsic
+def block_max(value: _Value) -> _Value:
+    """The maximum over the block, in every thread."""
+
+
+@intrinsic
+def block_min(value: _Value) -> _Value:
+    """The minimum over the block, in every thread."""
+
+
+@intrinsic
+def block_reduce(value: _Value, func: Callable[[_Value, _Value], _Value]) -> _Value:
+    """The block's values folded in thread order by an associative `ff.func`, in every thread."""
+
+
+@intrinsic
+def block_scan(value: _Value, func: Callable[[_Value, _Value], _Value] | None = None) -> _Value:
+    """The inclusive prefix sum in thread order, or the prefix fold by an associative `ff.func`."""
+
+
+@intrinsic
+def block_broadcast(value: _Value, thread: int = 0) -> _Value:
+    """The value that one thread holds, in every thread. `thread` counts through the whole block."""
+
+
+@intrinsic
+def subgroup_size() -> int:
+    """The number of consecutive threads that form a subgroup: a power of two up to 32, set by the device."""
+
+
+@intrinsic
+def subgroup_id() -> int:
+    """Which of its block's subgroups this thread is in."""
+
+
+@intrinsic
+def subgroup_lane() -> int:
+    """This thread's position in its subgroup."""
+
+
+@intrinsic
+def subgroup_sum(value: _Value) -> _Value:
+    """The sum over the subgroup, in every lane."""
+
+
+@intrinsic
+def subgroup_max(value: _Value) -> _Value:
+    """The maximum over the subgroup, in every lane."""
+
+
+@intrinsic
+def subgroup_min(value: _Value) -> _Value:
+    """The minimum over the subgroup, in every lane."""
+
+
+@intrinsic
+def subgroup_shuffle(value: _Value, lane: int) -> _Value:
+    """The value that another lane holds. `lane` is taken modulo the subgroup size."""
+
+
+@intrinsic
+def subgroup_ballot(condition: bool) -> int:
+    """A u32 with bit n set if the condition holds in lane n."""
+
+
+@intrinsic
+def atomic_add(array: Array[Any], index: _Index, value: _Value) -> _Value:
+    """Add to an element of a global or shared array. Like every atomic, it returns the old value."""
+
+
+@intrinsic
+def atomic_min(array: Array[Any], index: _Index, value: _Value) -> _Value:
+    """Lower an element to `value`."""
+
+
+@intrinsic
+def atomic_max(array: Array[Any], index: _Index, value: _Value) -> _Value:
+    """Raise an element to `value`."""
+
+
+@intrinsic
+def atomic_and(array: Array[Any], index: _Index, value: int) -> int:
+    """Bitwise and into an element."""
+
+
+@intrinsic
+def atomic_or(array: Array[Any], index: _Index, value: int) -> int:
+    """Bitwise or into an element."""
+
+
+@intrinsic
+def atomic_xor(array: Array[Any], index: _Index, value: int) -> int:
+    """Bitwise exclusive or into an element."""
+
+
+@intrinsic
+def atomic_exchange(array: Array[Any], index: _Index, value: _Value) -> _Value:
+    """Replace an element."""
+
+
+@intrinsic
+def atomic_compare_exchange(array: Array[Any], index: _Index, expected: int, value: int) -> int:
+    """Replace an element if it equals `expected`. It never fails spuriously."""
+
+
+@intrinsic
+def load(bytes: Array[Any], offset: _Index, type: Any) -> Any:
+    """A little-endian value of another type from a u8 array, at any byte offset."""
+
+
+@intrinsic
+def fail(error: type[Exception], message: str) -> None:
+    """Have the host raise `error` when it next waits for the device. The thread runs on."""
+
+
+@intrinsic
+def bitcast(value: float, type: Any) -> Any:
+    """The same bits as another type. To f16 or bf16, it takes the low 16 bits of an integer."""
+
+
+def unroll(items: Iterable[_Value]) -> Iterable[_Value]:
+    """In `for k in ff.unroll(range(n))`, repeat the body with `k` as a compile-time constant."""
+    return items
+
+
+@func
+def dot(a: Any, b: Any) -> Any:
+    """The dot product of two vectors."""
+    return sum(a * b)
+
+
+@func
+def cross(a: Any, b: Any) -> Any:
+    """The cross product of two 3-vectors."""
+    return type(a)(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x)
+
+
+@func
+def length(v: Any) -> Any:
+    """A vector's Euclidean length."""
+    return sqrt(dot(v, v))
+
+
+@func
+def normalize(v: Any) -> Any:
+    """A vector scaled to length 1."""
+    return v / length(v)
