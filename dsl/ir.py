@@ -369,7 +369,7 @@ class Kernel:
 
     A `cooperative` kernel is launched in blocks; any other in threads, with `block` a mere preference.
     After coarsening, a thread stands for `lanes` of the launch's, so `global_id` on the last axis counts to
-    ceil(grid_size / lanes).
+    ceil(grid_size / lanes). In a `flat` kernel every access has one index: an offset in elements.
     """
 
     name: str
@@ -381,6 +381,7 @@ class Kernel:
     block: tuple[int, ...] = ()
     grid_rank: int = 1
     lanes: int = 1
+    flat: bool = False
     fast_math: bool = False
     doc: str = ""
     span: Span = field(default=NOWHERE, compare=False)
