@@ -1,0 +1,618 @@
+"""The validator: passes, emitters and the interpreter may assume all that it checks.
+
+Variables, arrays and functions are three namespaces, and each function has variables of its own.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+import typing
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from . import ir, ops
+from .analysis.uniformity import Uniformity
+from .analysis.usage import falls_through, is_endless
+from .build import literal
+from .errors import CompileError, Span, error_class
+from .limits import MAX_BLOCK, MAX_EXTENT, MAX_LOCAL_BYTES, MAX_NESTING, MAX_RANK, MAX_SHARED_BYTES
+from .traverse import contains
+from .types import BOOL, I32, TYPES, U32, Type
+
+# Blocks, expressions and calls inside one another, counted together. This leaves passes room above the
+# limit on source, and keeps their recursion within Python's own limit.
+MAX_DEPTH = MAX_NESTING * 3 // 2
+MAX_LANES = 64
+RUN_LENGTHS = (2, 4, 8, 16)
+MAX_RUN_BYTES = 16
+
+_NAME = re.compile(r"~?([^.]+)(?:\.[0-9]+)?")
+_STORED = frozenset(TYPES.values())
+_COMPUTED = frozenset(type.computed for type in _STORED)
+_ORDERS = typing.get_args(typing.get_type_hints(ir.Layout)["order"])
+_GRID_QUERIES = ("global_id", "block_id", "grid_size")
+_PURE = (ir.Assign, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Return)
+# Sets of variables are bit masks. Where control can't arrive, every variable counts as assigned.
+_UNREACHABLE = -1
+
+
+def validate(kernel: ir.Kernel) -> None:
+    """Raise CompileError for the first thing in the kernel that is ill-formed."""
+    _Header(kernel).check()
+    arrays = kernel.arrays
+    callees: dict[str, _Callee] = {}
+    for function in kernel.functions:
+        body = _Body(kernel, arrays, callees, function)
+        body.check()
+        callees[function.name] = _Callee(function, body.height)
+    _Body(kernel, arrays, callees, None).check()
+    if contains(kernel.body, ir.Barrier, ir.Collective) and (error := Uniformity(kernel).first_violation()):
+        raise error
+
+
+def _listed(types: Iterable[Type]) -> str:
+    return f"({', '.join(map(str, types))})"
+
+
+def _types(exprs: Iterable[ir.Expr]) -> tuple[Type, ...]:
+    return tuple([expr.type for expr in exprs])
+
+
+def _within(number: object, low: int, high: int) -> bool:
+    return type(number) is int and low <= number <= high
+
+
+def _holds(node: ir.Literal) -> bool:
+    if node.type.is_float:
+        return type(node.value) is float and literal(node.value, node.type) == node
+    return type(node.value) is bool if node.type is BOOL else _within(node.value, *node.type.bounds)
+
+
+def _converts(name: str, source: Type, to: Type) -> bool:
+    if name == "bitcast":
+        return BOOL not in (source, to) and source.size == to.size
+    return name == "cast" or (source.is_float and to.is_integer)
+
+
+class _Checker:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.span: Span = kernel.span
+
+    def error(self, message: str, hint: str = "") -> CompileError:
+        return CompileError(message, self.span, hint)
+
+    def name(self, name: str) -> None:
+        match = _NAME.fullmatch(name)
+        if not match or not match[1].isidentifier():
+            raise self.error(f"{name!r} is not a name", "write an identifier, as in x, ~x or x.1")
+
+    def computed(self, type: Type) -> None:
+        if type not in _COMPUTED:
+            raise self.error(f"{type} is a storage type, which only an array's elements can have")
+
+    def literal(self, node: ir.Literal) -> None:
+        self.computed(node.type)
+        if not _holds(node):
+            raise self.error(f"{node.type} can't hold the literal {node.value!r}")
+
+
+class _Header(_Checker):
+    """Checks all of a kernel that is not code."""
+
+    def check(self) -> None:
+        kernel = self.kernel
+        self._python_name(kernel.name, "a kernel")
+        self._launch()
+        self._arguments()
+        for array in kernel.scratch:
+            self._scratch(array)
+        declared = [p.name if isinstance(p, ir.ArrayDecl) else p.var.name for p in kernel.params]
+        self._unique([*declared, *(array.name for array in kernel.scratch)])
+        names: set[str] = set()
+        for function in kernel.functions:
+            self.span = function.span if function.span.line else kernel.span
+            self.name(function.name)
+            if function.name in names:
+                raise self.error(f"the function '{function.name}' is defined twice")
+            names.add(function.name)
+
+    def _unique(self, names: Iterable[str]) -> None:
+        seen: set[str] = set()
+        for name in names:
+            if name in seen:
+                raise self.error(f"'{name}' is declared twice")
+            seen.add(name)
+
+    def _python_name(self, name: str, what: str) -> None:
+        reserved = keyword.iskeyword(name) or name == "__debug__"
+        if reserved or not name.isidentifier() or not unicodedata.is_normalized("NFKC", name):
+            raise self.error(f"{name!r} can't name {what}", "use a Python identifier that is not a keyword")
+
+    def _launch(self) -> None:
+        kernel, block = self.kernel, self.kernel.block
+        sized = len(block) <= 3 and all(_within(size, 1, MAX_BLOCK) for size in block)
+        if not sized or math.prod(block) > MAX_BLOCK:
+            raise self.error(f"a block has 1 to 3 positive extents and {MAX_BLOCK} threads at most")
+        if kernel.cooperative and not block:
+            raise self.error("a cooperative kernel needs a block shape")
+        if not _within(kernel.grid_rank, 1, MAX_RANK):
+            raise self.error(f"grid_rank must be from 1 to {MAX_RANK}, not {kernel.grid_rank}")
+        if not _within(kernel.lanes, 1, MAX_LANES):
+            raise self.error(f"lanes must be from 1 to {MAX_LANES}, not {kernel.lanes}")
+        if kernel.cooperative and kernel.lanes > 1:
+            raise self.error("a cooperative kernel has one lane")
+
+    def _arguments(self) -> None:
+        names: list[str] = []
+        previous: ir.ArrayDecl | ir.ScalarParam | None = None
+        for param in self.kernel.params:
+            if isinstance(param, ir.ArrayDecl):
+                self._global(param)
+                names.append(param.name)
+            else:
+                self._scalar(param)
+                if isinstance(previous, ir.ScalarParam) and previous.argument == param.argument:
+                    self._next_part(previous, param)
+                else:
+                    names.append(param.argument)
+            previous = param
+        for name in names:
+            self._python_name(name, "an argument")
+        self._unique(names)
+
+    def _scalar(self, param: ir.ScalarParam) -> None:
+        if len(param.path) > MAX_NESTING or not all(_within(step, 0, MAX_EXTENT) for step in param.path):
+            raise self.error(f"the path of '{param.var.name}' must list positions, counted from 0")
+        if param.default is not None:
+            self.literal(param.default)
+            if param.default.type is not param.var.type:
+                raise self.error(f"'{param.var.name}' is {param.var.type}, but its default is not")
+
+    def _next_part(self, previous: ir.ScalarParam, param: ir.ScalarParam) -> None:
+        if param.path[: len(previous.path)] <= previous.path:
+            raise self.error(f"the parts of the argument '{param.argument}' overlap or are out of order")
+        if (previous.default is None) != (param.default is None):
+            raise self.error(f"only some parts of the argument '{param.argument}' have a default")
+
+    def _array(self, array: ir.ArrayDecl) -> None:
+        self.name(array.name)
+        if not _STORED.issuperset((array.element, *array.fields)):
+            raise self.error(f"the elements of '{array.name}' must be scalars")
+        if len(array.shape) - bool(array.fields) > MAX_RANK:
+            raise self.error(f"'{array.name}' has more than the limit of {MAX_RANK} axes")
+
+    def _global(self, array: ir.ArrayDecl) -> None:
+        self._array(array)
+        name, fields = array.name, array.fields
+        if array.space != "global":
+            raise self.error(f"the argument '{name}' must be a global array, not {array.space}")
+        known = [size for size in array.shape if size is not None]
+        if not all(_within(size, 0, MAX_EXTENT) for size in known) or math.prod(known) > MAX_EXTENT:
+            raise self.error(f"'{name}' must have from 0 to {MAX_EXTENT} elements")
+        if array.any_rank and known:
+            raise self.error(f"'{name}' has any rank, so none of its extents can be fixed")
+        if fields and array.shape[-1:] != (len(fields),):
+            raise self.error(f"the last extent of '{name}' must be {len(fields)}, the number of its fields")
+        as_bits = array.element is U32 and len(set(fields)) > 1 and all(f.size == 4 for f in fields)
+        if not as_bits and any(field is not array.element for field in fields):
+            raise self.error(f"{array.element} elements can't hold the fields {_listed(fields)} of '{name}'")
+        self._layout(name, array.layout)
+
+    def _layout(self, name: str, layout: ir.Layout) -> None:
+        if layout.order not in _ORDERS:
+            raise self.error(f"the order of '{name}' must be one of {', '.join(_ORDERS)}")
+        for field, low in {"row_multiple": 1, "row_bound": 0, "alias_group": 0, "owned_run": 1}.items():
+            if not _within(getattr(layout, field), low, MAX_EXTENT):
+                raise self.error(f"the {field} of '{name}' must be from {low} to {MAX_EXTENT}")
+        if layout.row_multiple.bit_count() != 1:
+            raise self.error(f"the row_multiple of '{name}' must be a power of two")
+
+    def _scratch(self, array: ir.ArrayDecl) -> None:
+        self._array(array)
+        name, space = array.name, array.space
+        if space not in ("shared", "local"):
+            raise self.error(f"'{name}' is not an argument, so it must be shared or local")
+        if space == "shared" and not self.kernel.cooperative:
+            raise self.error(f"the shared array '{name}' needs a cooperative kernel")
+        if array != ir.ArrayDecl(name, array.element, array.shape, space):
+            raise self.error(f"the {space} array '{name}' can't have fields, any rank or a layout")
+        if not array.shape or not all(_within(size, 1, MAX_EXTENT) for size in array.shape):
+            raise self.error(f"the shape of the {space} array '{name}' must be fixed and positive")
+        size = math.prod(extent or 0 for extent in array.shape) * array.element.size
+        limit = MAX_LOCAL_BYTES if space == "local" else MAX_SHARED_BYTES
+        if size > limit:
+            raise self.error(f"the {space} array '{name}' takes {size} bytes; the limit is {limit}")
+
+
+@dataclass(frozen=True)
+class _Callee:
+    function: ir.Function
+    height: int
+
+
+@dataclass(slots=True)
+class _Variable:
+    type: Type
+    bit: int
+    role: typing.Literal["parameter", "loop counter", "variable"]
+    in_scope: bool = True
+
+
+class _Body(_Checker):
+    """Checks the code of the kernel or of one function, in one walk."""
+
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        arrays: dict[str, ir.ArrayDecl],
+        callees: dict[str, _Callee],
+        function: ir.Function | None,
+    ) -> None:
+        super().__init__(kernel)
+        self._arrays, self._callees, self._function = arrays, callees, function
+        self._variables: dict[str, _Variable] = {}
+        self._assigned = 0
+        # For each enclosing loop, what is assigned at all of its breaks so far.
+        self._at_breaks: list[int] = []
+        self._in_debug = False
+        self._depth = self.height = 0
+
+    def check(self) -> None:
+        function = self._function
+        if function and function.span.line:
+            self.span = function.span
+        for param in function.params if function else self.kernel.scalars:
+            if param.name in self._variables:
+                raise self.error(f"'{param.name}' is declared twice")
+            self._declare(param).role = "parameter"
+        if function is None:
+            return self._block(self.kernel.body)
+        if not function.results:
+            raise self.error(f"the function '{function.name}' needs a result")
+        for result in function.results:
+            self.computed(result)
+        self._block(function.body)
+        if falls_through(function.body):
+            raise self.error(f"the function '{function.name}' can end without returning a value")
+
+    def _reach(self, depth: int) -> None:
+        if depth > self.height:
+            self.height = depth
+            if depth > MAX_DEPTH:
+                raise self.error(f"this is nested deeper than the limit of {MAX_DEPTH}")
+
+    def _expect(self, what: str, exprs: Sequence[ir.Expr], wanted: tuple[Type, ...]) -> None:
+        given = _types(exprs)
+        if len(given) == len(wanted) == 1 and given != wanted:
+            raise self.error(f"{what} must be {wanted[0]}, not {given[0]}")
+        if given != wanted:
+            raise self.error(f"{what} must be {_listed(wanted)}, not {_listed(given)}")
+
+    def _cooperative(self, what: str) -> None:
+        if not self.kernel.cooperative:
+            raise self.error(f"{what} needs a cooperative kernel")
+
+    def _impure(self, what: str) -> None:
+        if self._function:
+            raise self.error(f"the function '{self._function.name}' must be pure, so it can't use {what}")
+
+    # Variables
+
+    def _declare(self, var: ir.Var) -> _Variable:
+        self.name(var.name)
+        self.computed(var.type)
+        self._variables[var.name] = variable = _Variable(var.type, len(self._variables), "variable")
+        self._assigned |= 1 << variable.bit
+        return variable
+
+    def _write(self, *variables: ir.Var) -> None:
+        if len({var.name for var in variables}) < len(variables):
+            raise self.error("this assigns one variable twice")
+        for var in variables:
+            known = self._variables.get(var.name) or self._declare(var)
+            if known.role != "variable":
+                raise self.error(f"the {known.role} '{var.name}' can't be assigned")
+            if known.type is not var.type:
+                raise self.error(f"'{var.name}' is {var.type} here, but {known.type} before")
+            self._assigned |= 1 << known.bit
+
+    def _read(self, var: ir.Var) -> None:
+        known = self._variables.get(var.name)
+        if known and not known.in_scope:
+            raise self.error(f"the loop counter '{var.name}' is read outside its loop")
+        if known is None or not self._assigned >> known.bit & 1:
+            raise self.error(f"'{var.name}' may be read before it is assigned")
+        if known.type is not var.type:
+            raise self.error(f"'{var.name}' is {var.type} here, but {known.type} before")
+
+    # Expressions
+
+    def _operands(self, *exprs: ir.Expr) -> None:
+        for expr in exprs:
+            self._expr(expr, self._depth + 1, False)
+
+    def _expr(self, expr: ir.Expr, depth: int, in_arm: bool) -> None:
+        self._reach(depth)
+        if isinstance(expr, ir.Var):
+            return self._read(expr)
+        if isinstance(expr, ir.Literal):
+            return self.literal(expr)
+        if isinstance(expr, ir.Op):
+            for position, arg in enumerate(expr.args):
+                self._expr(arg, depth + 1, in_arm or (position > 0 and expr.op == "select"))
+            what, result = expr.op, self._op(expr)
+        elif isinstance(expr, ir.Load | ir.Call):
+            if in_arm:
+                raise self.error("an arm of select can't hold a load or a call", "use `if`")
+            for arg in expr.args:
+                self._expr(arg, depth + 1, False)
+            if isinstance(expr, ir.Call):
+                what, result = expr.function, self._call(expr, depth)
+            else:
+                what, result = f"a load from '{expr.array}'", self._access(expr.array, expr.args)
+        elif isinstance(expr, ir.Query):
+            what, result = expr.what, self._query(expr)
+        elif isinstance(expr, ir.Dimension):
+            what, result = expr.what, self._dimension(expr)
+        else:
+            raise self.error(f"{type(expr).__name__} is not an expression")
+        if expr.type is not result:
+            raise self.error(f"{what} gives {result}, not {expr.type}")
+
+    def _op(self, node: ir.Op) -> Type:
+        if node.op not in ops.OPS:
+            raise self.error(f"there is no operation '{node.op}'")
+        given = _types(node.args)
+        if node.op in ops.CONVERSIONS:
+            self.computed(node.type)
+            if len(given) != 1 or not _converts(node.op, given[0], node.type):
+                raise self.error(f"{node.op} does not turn {_listed(given)} into {node.type}")
+            return node.type
+        if (result := ops.result_type(node.op, given)) is None:
+            raise self.error(f"{node.op} does not take {_listed(given)}")
+        return result
+
+    def _callee(self, name: str, depth: int) -> ir.Function:
+        if name not in self._callees:
+            raise self.error(f"no function '{name}' is defined before this", "a function can't call itself")
+        self._reach(depth + self._callees[name].height)
+        return self._callees[name].function
+
+    def _call(self, call: ir.Call, depth: int) -> Type:
+        function = self._callee(call.function, depth)
+        if len(function.results) != 1:
+            raise self.error(f"'{function.name}' has several results, so it can only be a combiner")
+        self._expect(f"the arguments of '{function.name}'", call.args, _types(function.params))
+        return function.results[0]
+
+    def _query(self, query: ir.Query) -> Type:
+        kernel, what = self.kernel, query.what
+        if what not in ir.QUERIES:
+            raise self.error(f"there is no query '{what}'")
+        self._impure(what)
+        if what not in ("global_id", "grid_size"):
+            self._cooperative(what)
+        rank = kernel.grid_rank if what in _GRID_QUERIES else len(kernel.block) if what == "thread_id" else 1
+        if what == "global_id" and kernel.cooperative:
+            rank = min(rank, len(kernel.block))
+        if not _within(query.axis, 0, rank - 1):
+            raise self.error(f"{what} takes an axis from 0 to {rank - 1} here, not {query.axis}")
+        return I32
+
+    def _array(self, name: str) -> ir.ArrayDecl:
+        self._impure("arrays")
+        if name not in self._arrays:
+            raise self.error(f"there is no array '{name}'")
+        return self._arrays[name]
+
+    def _dimension(self, node: ir.Dimension) -> Type:
+        array = self._array(node.array)
+        if node.what not in ("extent", "stride", "offset"):
+            raise self.error(f"an array has no '{node.what}'")
+        if array.space != "global":
+            raise self.error(f"{node.what} needs a global array, and '{array.name}' is {array.space}")
+        rank = len(array.shape)
+        low, high = (0, 0) if node.what == "offset" else (-rank if array.any_rank else 0, rank - 1)
+        if not _within(node.axis, low, high):
+            raise self.error(f"'{array.name}' has no {node.what} on axis {node.axis}")
+        return I32
+
+    def _access(self, name: str, indices: Sequence[ir.Expr]) -> Type:
+        """Returns the type of the values that go in and out."""
+        array = self._array(name)
+        if array.any_rank:
+            raise self.error(f"'{name}' has any rank, so it can't be indexed")
+        self._expect(
+            f"the index of '{name}'", indices, (I32,) * (1 if self.kernel.flat else len(array.shape))
+        )
+        return array.element.computed
+
+    # Statements
+
+    def _block(self, block: ir.Block) -> None:
+        if not isinstance(block, tuple):
+            raise self.error(f"a block must be a tuple, not {type(block).__name__}")
+        outer = self.span
+        self._depth += 1
+        self._reach(self._depth)
+        for stmt in block:
+            if (rule := _RULES.get(type(stmt))) is None:
+                raise self.error(f"{type(stmt).__name__} is not a statement")
+            self.span = stmt.span if stmt.span.line else outer
+            if not isinstance(stmt, _PURE):
+                self._impure(f"a {type(stmt).__name__} statement")
+            rule(self, stmt)
+        self._depth -= 1
+        self.span = outer
+
+    def _assign(self, stmt: ir.Assign) -> None:
+        self._operands(stmt.value)
+        self._write(stmt.var)
+        self._expect(f"the value of '{stmt.var.name}'", (stmt.value,), (stmt.var.type,))
+
+    def _store(self, stmt: ir.Store) -> None:
+        self._operands(stmt.value, *stmt.indices)
+        element = self._access(stmt.array, stmt.indices)
+        self._expect(f"a value stored in '{stmt.array}'", (stmt.value,), (element,))
+
+    def _run(self, name: str, index: ir.Expr, values: Sequence[ir.Expr]) -> None:
+        if not self.kernel.flat:
+            raise self.error("a run of elements needs a flat kernel")
+        self._operands(index)
+        element = self._access(name, (index,))
+        if len(values) not in RUN_LENGTHS or len(values) * self._arrays[name].element.size > MAX_RUN_BYTES:
+            raise self.error(f"a run has 2, 4, 8 or 16 elements, and {MAX_RUN_BYTES} bytes at most")
+        self._expect(f"a run of '{name}'", values, (element,) * len(values))
+
+    def _load_run(self, stmt: ir.LoadRun) -> None:
+        self._run(stmt.array, stmt.index, stmt.results)
+        self._write(*stmt.results)
+
+    def _store_run(self, stmt: ir.StoreRun) -> None:
+        self._operands(*stmt.values)
+        self._run(stmt.array, stmt.index, stmt.values)
+
+    def _clear(self, stmt: ir.Clear) -> None:
+        if (space := self._array(stmt.array).space) != "local":
+            raise self.error(f"only a local array can be cleared, and '{stmt.array}' is {space}")
+
+    def _atomic(self, stmt: ir.Atomic) -> None:
+        if stmt.op not in ir.ATOMICS:
+            raise self.error(f"there is no atomic '{stmt.op}'")
+        self._operands(*stmt.indices, *stmt.args)
+        self._access(stmt.array, stmt.indices)
+        array, what = self._arrays[stmt.array], f"atomic {stmt.op}"
+        element = array.element
+        if (
+            array.space == "local"
+            or element.is_narrow
+            or (element.is_float and stmt.op not in ir.FLOAT_ATOMICS)
+        ):
+            raise self.error(f"{what} does not work on a {array.space} array of {element}")
+        count = 2 if stmt.op == "compare_exchange" else 1
+        self._expect(f"the operands of {what}", stmt.args, (element,) * count)
+        if stmt.results:
+            self._expect(f"the result of {what}", stmt.results, (element,))
+        self._write(*stmt.results)
+
+    def _collective(self, stmt: ir.Collective) -> None:
+        what = f"{stmt.scope} {stmt.op}"
+        if stmt.op not in ir.COLLECTIVES.get(stmt.scope, ()):
+            raise self.error(f"there is no collective '{what}'")
+        self._cooperative(what)
+        self._operands(*stmt.args)
+        results = given = _types(stmt.args)
+        if stmt.op == "ballot":
+            fits, results = given == (BOOL,), (U32,)
+        elif stmt.op in ("broadcast", "shuffle"):
+            fits, results = len(given) > 1 and given[-1] is I32, given[:-1]
+        elif stmt.op in ("reduce", "scan"):
+            fits = bool(given)
+        else:
+            fits = len(given) == 1 and given[0] is not BOOL
+        if not fits:
+            raise self.error(f"{what} does not take {_listed(given)}")
+        if (stmt.op in ("reduce", "scan")) != (stmt.combiner is not None):
+            raise self.error(f"{what} {'needs a' if stmt.combiner is None else 'takes no'} combiner")
+        if stmt.combiner is not None:
+            combiner = self._callee(stmt.combiner, self._depth)
+            if (_types(combiner.params), combiner.results) != (given * 2, given):
+                signature = f"{_listed(given * 2)} and return {_listed(given)}"
+                raise self.error(f"the combiner '{combiner.name}' must take {signature}")
+        self._expect(f"the results of {what}", stmt.results, results)
+        self._write(*stmt.results)
+
+    def _barrier(self, stmt: ir.Barrier) -> None:
+        self._cooperative("a barrier")
+
+    def _condition(self, condition: ir.Expr) -> None:
+        self._operands(condition)
+        self._expect("a condition", (condition,), (BOOL,))
+
+    def _if(self, stmt: ir.If) -> None:
+        self._condition(stmt.condition)
+        before = self._assigned
+        self._block(stmt.then)
+        after_then, self._assigned = self._assigned, before
+        self._block(stmt.otherwise)
+        self._assigned &= after_then
+
+    def _loop(self, stmt: ir.For | ir.While) -> None:
+        self._at_breaks.append(_UNREACHABLE if is_endless(stmt) else self._assigned)
+        self._block(stmt.body)
+        self._assigned = self._at_breaks.pop()
+
+    def _for(self, stmt: ir.For) -> None:
+        var, bounds = stmt.var, (stmt.start, stmt.stop, stmt.step)
+        self._operands(*bounds)
+        if var.name in self._variables:
+            raise self.error(
+                f"the loop counter '{var.name}' is also assigned elsewhere", "give it a new name"
+            )
+        if not var.type.is_integer:
+            raise self.error(f"the loop counter '{var.name}' must be an integer, not {var.type}")
+        self._expect(f"the range of '{var.name}'", bounds, (var.type,) * 3)
+        counter = self._declare(var)
+        counter.role = "loop counter"
+        self._loop(stmt)
+        counter.in_scope = False
+
+    def _while(self, stmt: ir.While) -> None:
+        self._condition(stmt.condition)
+        self._loop(stmt)
+
+    def _jump(self, stmt: ir.Break | ir.Continue) -> None:
+        if not self._at_breaks:
+            problem = "can't leave a debug block" if self._in_debug else "is outside any loop"
+            raise self.error(f"{type(stmt).__name__.lower()} {problem}")
+        if isinstance(stmt, ir.Break):
+            self._at_breaks[-1] &= self._assigned
+        self._assigned = _UNREACHABLE
+
+    def _return(self, stmt: ir.Return) -> None:
+        if self._in_debug:
+            raise self.error("return can't leave a debug block")
+        self._operands(*stmt.values)
+        self._expect("what is returned", stmt.values, self._function.results if self._function else ())
+        self._assigned = _UNREACHABLE
+
+    def _fail(self, stmt: ir.Fail) -> None:
+        if error_class(stmt.error) is None:
+            raise self.error(f"'{stmt.error}' is not an error that a kernel can raise", "try ValueError")
+
+    def _debug(self, stmt: ir.Debug) -> None:
+        # The block may be dropped, so nothing after it can rely on it.
+        outside = self._assigned, self._at_breaks, self._in_debug
+        self._at_breaks, self._in_debug = [], True
+        self._block(stmt.body)
+        self._assigned, self._at_breaks, self._in_debug = outside
+
+    def _print(self, stmt: ir.Print) -> None:
+        self._operands(*stmt.values)
+        if len(stmt.pieces) != len(stmt.values) + 1:
+            raise self.error("print needs a piece of text before, between and after its values")
+
+
+_RULES: dict[type, typing.Callable[[_Body, typing.Any], None]] = {
+    ir.Assign: _Body._assign,
+    ir.Store: _Body._store,
+    ir.LoadRun: _Body._load_run,
+    ir.StoreRun: _Body._store_run,
+    ir.Clear: _Body._clear,
+    ir.Atomic: _Body._atomic,
+    ir.Collective: _Body._collective,
+    ir.Barrier: _Body._barrier,
+    ir.If: _Body._if,
+    ir.For: _Body._for,
+    ir.While: _Body._while,
+    ir.Break: _Body._jump,
+    ir.Continue: _Body._jump,
+    ir.Return: _Body._return,
+    ir.Fail: _Body._fail,
+    ir.Debug: _Body._debug,
+    ir.Print: _Body._print,
+}
