@@ -1,74 +1,32 @@
-"""The validator: passes, emitters and the interpreter may assume all that it checks.
-
-Variables, arrays and functions are three namespaces, and each function has variables of its own.
-"""
+"""Checks on statements and expressions."""
 
 from __future__ import annotations
 
-import keyword
-import math
-import re
 import typing
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from . import ir, ops
-from .analysis.uniformity import Uniformity
-from .analysis.usage import falls_through, is_endless
-from .build import literal
-from .errors import CompileError, Span, error_class
-from .limits import MAX_BLOCK, MAX_EXTENT, MAX_LOCAL_BYTES, MAX_NESTING, MAX_RANK, MAX_SHARED_BYTES
-from .traverse import contains
-from .types import BOOL, I32, TYPES, U32, Type
+from .. import ir, ops
+from ..analysis.usage import falls_through, is_endless
+from ..errors import error_class
+from ..limits import MAX_NESTING
+from ..types import BOOL, I32, U32, Type
+from .checker import Checker, listed, within
 
 # Blocks, expressions and calls inside one another, counted together. This leaves passes room above the
 # limit on source, and keeps their recursion within Python's own limit.
 MAX_DEPTH = MAX_NESTING * 3 // 2
-MAX_LANES = 64
 RUN_LENGTHS = (2, 4, 8, 16)
 MAX_RUN_BYTES = 16
 
-_NAME = re.compile(r"~?([^.]+)(?:\.[0-9]+)?")
-_STORED = frozenset(TYPES.values())
-_COMPUTED = frozenset(type.computed for type in _STORED)
-_ORDERS = typing.get_args(typing.get_type_hints(ir.Layout)["order"])
 _GRID_QUERIES = ("global_id", "block_id", "grid_size")
 _PURE = (ir.Assign, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Return)
 # Sets of variables are bit masks. Where control can't arrive, every variable counts as assigned.
 _UNREACHABLE = -1
 
 
-def validate(kernel: ir.Kernel) -> None:
-    """Raise CompileError for the first thing in the kernel that is ill-formed."""
-    _Header(kernel).check()
-    arrays = kernel.arrays
-    callees: dict[str, _Callee] = {}
-    for function in kernel.functions:
-        body = _Body(kernel, arrays, callees, function)
-        body.check()
-        callees[function.name] = _Callee(function, body.height)
-    _Body(kernel, arrays, callees, None).check()
-    if contains(kernel.body, ir.Barrier, ir.Collective) and (error := Uniformity(kernel).first_violation()):
-        raise error
-
-
-def _listed(types: Iterable[Type]) -> str:
-    return f"({', '.join(map(str, types))})"
-
-
 def _types(exprs: Iterable[ir.Expr]) -> tuple[Type, ...]:
     return tuple([expr.type for expr in exprs])
-
-
-def _within(number: object, low: int, high: int) -> bool:
-    return type(number) is int and low <= number <= high
-
-
-def _holds(node: ir.Literal) -> bool:
-    if node.type.is_float:
-        return type(node.value) is float and literal(node.value, node.type) == node
-    return type(node.value) is bool if node.type is BOOL else _within(node.value, *node.type.bounds)
 
 
 def _converts(name: str, source: Type, to: Type) -> bool:
@@ -77,159 +35,8 @@ def _converts(name: str, source: Type, to: Type) -> bool:
     return name == "cast" or (source.is_float and to.is_integer)
 
 
-class _Checker:
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self.kernel = kernel
-        self.span: Span = kernel.span
-
-    def error(self, message: str, hint: str = "") -> CompileError:
-        return CompileError(message, self.span, hint)
-
-    def name(self, name: str) -> None:
-        match = _NAME.fullmatch(name)
-        if not match or not match[1].isidentifier():
-            raise self.error(f"{name!r} is not a name", "write an identifier, as in x, ~x or x.1")
-
-    def computed(self, type: Type) -> None:
-        if type not in _COMPUTED:
-            raise self.error(f"{type} is a storage type, which only an array's elements can have")
-
-    def literal(self, node: ir.Literal) -> None:
-        self.computed(node.type)
-        if not _holds(node):
-            raise self.error(f"{node.type} can't hold the literal {node.value!r}")
-
-
-class _Header(_Checker):
-    """Checks all of a kernel that is not code."""
-
-    def check(self) -> None:
-        kernel = self.kernel
-        self._python_name(kernel.name, "a kernel")
-        self._launch()
-        self._arguments()
-        for array in kernel.scratch:
-            self._scratch(array)
-        declared = [p.name if isinstance(p, ir.ArrayDecl) else p.var.name for p in kernel.params]
-        self._unique([*declared, *(array.name for array in kernel.scratch)])
-        names: set[str] = set()
-        for function in kernel.functions:
-            self.span = function.span if function.span.line else kernel.span
-            self.name(function.name)
-            if function.name in names:
-                raise self.error(f"the function '{function.name}' is defined twice")
-            names.add(function.name)
-
-    def _unique(self, names: Iterable[str]) -> None:
-        seen: set[str] = set()
-        for name in names:
-            if name in seen:
-                raise self.error(f"'{name}' is declared twice")
-            seen.add(name)
-
-    def _python_name(self, name: str, what: str) -> None:
-        reserved = keyword.iskeyword(name) or name == "__debug__"
-        if reserved or not name.isidentifier() or not unicodedata.is_normalized("NFKC", name):
-            raise self.error(f"{name!r} can't name {what}", "use a Python identifier that is not a keyword")
-
-    def _launch(self) -> None:
-        kernel, block = self.kernel, self.kernel.block
-        sized = len(block) <= 3 and all(_within(size, 1, MAX_BLOCK) for size in block)
-        if not sized or math.prod(block) > MAX_BLOCK:
-            raise self.error(f"a block has 1 to 3 positive extents and {MAX_BLOCK} threads at most")
-        if kernel.cooperative and not block:
-            raise self.error("a cooperative kernel needs a block shape")
-        if not _within(kernel.grid_rank, 1, MAX_RANK):
-            raise self.error(f"grid_rank must be from 1 to {MAX_RANK}, not {kernel.grid_rank}")
-        if not _within(kernel.lanes, 1, MAX_LANES):
-            raise self.error(f"lanes must be from 1 to {MAX_LANES}, not {kernel.lanes}")
-        if kernel.cooperative and kernel.lanes > 1:
-            raise self.error("a cooperative kernel has one lane")
-
-    def _arguments(self) -> None:
-        names: list[str] = []
-        previous: ir.ArrayDecl | ir.ScalarParam | None = None
-        for param in self.kernel.params:
-            if isinstance(param, ir.ArrayDecl):
-                self._global(param)
-                names.append(param.name)
-            else:
-                self._scalar(param)
-                if isinstance(previous, ir.ScalarParam) and previous.argument == param.argument:
-                    self._next_part(previous, param)
-                else:
-                    names.append(param.argument)
-            previous = param
-        for name in names:
-            self._python_name(name, "an argument")
-        self._unique(names)
-
-    def _scalar(self, param: ir.ScalarParam) -> None:
-        if len(param.path) > MAX_NESTING or not all(_within(step, 0, MAX_EXTENT) for step in param.path):
-            raise self.error(f"the path of '{param.var.name}' must list positions, counted from 0")
-        if param.default is not None:
-            self.literal(param.default)
-            if param.default.type is not param.var.type:
-                raise self.error(f"'{param.var.name}' is {param.var.type}, but its default is not")
-
-    def _next_part(self, previous: ir.ScalarParam, param: ir.ScalarParam) -> None:
-        if param.path[: len(previous.path)] <= previous.path:
-            raise self.error(f"the parts of the argument '{param.argument}' overlap or are out of order")
-        if (previous.default is None) != (param.default is None):
-            raise self.error(f"only some parts of the argument '{param.argument}' have a default")
-
-    def _array(self, array: ir.ArrayDecl) -> None:
-        self.name(array.name)
-        if not _STORED.issuperset((array.element, *array.fields)):
-            raise self.error(f"the elements of '{array.name}' must be scalars")
-        if len(array.shape) - bool(array.fields) > MAX_RANK:
-            raise self.error(f"'{array.name}' has more than the limit of {MAX_RANK} axes")
-
-    def _global(self, array: ir.ArrayDecl) -> None:
-        self._array(array)
-        name, fields = array.name, array.fields
-        if array.space != "global":
-            raise self.error(f"the argument '{name}' must be a global array, not {array.space}")
-        known = [size for size in array.shape if size is not None]
-        if not all(_within(size, 0, MAX_EXTENT) for size in known) or math.prod(known) > MAX_EXTENT:
-            raise self.error(f"'{name}' must have from 0 to {MAX_EXTENT} elements")
-        if array.any_rank and known:
-            raise self.error(f"'{name}' has any rank, so none of its extents can be fixed")
-        if fields and array.shape[-1:] != (len(fields),):
-            raise self.error(f"the last extent of '{name}' must be {len(fields)}, the number of its fields")
-        as_bits = array.element is U32 and len(set(fields)) > 1 and all(f.size == 4 for f in fields)
-        if not as_bits and any(field is not array.element for field in fields):
-            raise self.error(f"{array.element} elements can't hold the fields {_listed(fields)} of '{name}'")
-        self._layout(name, array.layout)
-
-    def _layout(self, name: str, layout: ir.Layout) -> None:
-        if layout.order not in _ORDERS:
-            raise self.error(f"the order of '{name}' must be one of {', '.join(_ORDERS)}")
-        for field, low in {"row_multiple": 1, "row_bound": 0, "alias_group": 0, "owned_run": 1}.items():
-            if not _within(getattr(layout, field), low, MAX_EXTENT):
-                raise self.error(f"the {field} of '{name}' must be from {low} to {MAX_EXTENT}")
-        if layout.row_multiple.bit_count() != 1:
-            raise self.error(f"the row_multiple of '{name}' must be a power of two")
-
-    def _scratch(self, array: ir.ArrayDecl) -> None:
-        self._array(array)
-        name, space = array.name, array.space
-        if space not in ("shared", "local"):
-            raise self.error(f"'{name}' is not an argument, so it must be shared or local")
-        if space == "shared" and not self.kernel.cooperative:
-            raise self.error(f"the shared array '{name}' needs a cooperative kernel")
-        if array != ir.ArrayDecl(name, array.element, array.shape, space):
-            raise self.error(f"the {space} array '{name}' can't have fields, any rank or a layout")
-        if not array.shape or not all(_within(size, 1, MAX_EXTENT) for size in array.shape):
-            raise self.error(f"the shape of the {space} array '{name}' must be fixed and positive")
-        size = math.prod(extent or 0 for extent in array.shape) * array.element.size
-        limit = MAX_LOCAL_BYTES if space == "local" else MAX_SHARED_BYTES
-        if size > limit:
-            raise self.error(f"the {space} array '{name}' takes {size} bytes; the limit is {limit}")
-
-
 @dataclass(frozen=True)
-class _Callee:
+class Callee:
     function: ir.Function
     height: int
 
@@ -242,14 +49,14 @@ class _Variable:
     in_scope: bool = True
 
 
-class _Body(_Checker):
+class Body(Checker):
     """Checks the code of the kernel or of one function, in one walk."""
 
     def __init__(
         self,
         kernel: ir.Kernel,
         arrays: dict[str, ir.ArrayDecl],
-        callees: dict[str, _Callee],
+        callees: dict[str, Callee],
         function: ir.Function | None,
     ) -> None:
         super().__init__(kernel)
@@ -290,7 +97,7 @@ class _Body(_Checker):
         if len(given) == len(wanted) == 1 and given != wanted:
             raise self.error(f"{what} must be {wanted[0]}, not {given[0]}")
         if given != wanted:
-            raise self.error(f"{what} must be {_listed(wanted)}, not {_listed(given)}")
+            raise self.error(f"{what} must be {listed(wanted)}, not {listed(given)}")
 
     def _cooperative(self, what: str) -> None:
         if not self.kernel.cooperative:
@@ -370,10 +177,10 @@ class _Body(_Checker):
         if node.op in ops.CONVERSIONS:
             self.computed(node.type)
             if len(given) != 1 or not _converts(node.op, given[0], node.type):
-                raise self.error(f"{node.op} does not turn {_listed(given)} into {node.type}")
+                raise self.error(f"{node.op} does not turn {listed(given)} into {node.type}")
             return node.type
         if (result := ops.result_type(node.op, given)) is None:
-            raise self.error(f"{node.op} does not take {_listed(given)}")
+            raise self.error(f"{node.op} does not take {listed(given)}")
         return result
 
     def _callee(self, name: str, depth: int) -> ir.Function:
@@ -399,7 +206,7 @@ class _Body(_Checker):
         rank = kernel.grid_rank if what in _GRID_QUERIES else len(kernel.block) if what == "thread_id" else 1
         if what == "global_id" and kernel.cooperative:
             rank = min(rank, len(kernel.block))
-        if not _within(query.axis, 0, rank - 1):
+        if not within(query.axis, 0, rank - 1):
             raise self.error(f"{what} takes an axis from 0 to {rank - 1} here, not {query.axis}")
         return I32
 
@@ -417,7 +224,7 @@ class _Body(_Checker):
             raise self.error(f"{node.what} needs a global array, and '{array.name}' is {array.space}")
         rank = len(array.shape)
         low, high = (0, 0) if node.what == "offset" else (-rank if array.any_rank else 0, rank - 1)
-        if not _within(node.axis, low, high):
+        if not within(node.axis, low, high):
             raise self.error(f"'{array.name}' has no {node.what} on axis {node.axis}")
         return I32
 
@@ -515,13 +322,13 @@ class _Body(_Checker):
         else:
             fits = len(given) == 1 and given[0] is not BOOL
         if not fits:
-            raise self.error(f"{what} does not take {_listed(given)}")
+            raise self.error(f"{what} does not take {listed(given)}")
         if (stmt.op in ("reduce", "scan")) != (stmt.combiner is not None):
             raise self.error(f"{what} {'needs a' if stmt.combiner is None else 'takes no'} combiner")
         if stmt.combiner is not None:
             combiner = self._callee(stmt.combiner, self._depth)
             if (_types(combiner.params), combiner.results) != (given * 2, given):
-                signature = f"{_listed(given * 2)} and return {_listed(given)}"
+                signature = f"{listed(given * 2)} and return {listed(given)}"
                 raise self.error(f"the combiner '{combiner.name}' must take {signature}")
         self._expect(f"the results of {what}", stmt.results, results)
         self._write(*stmt.results)
@@ -597,22 +404,22 @@ class _Body(_Checker):
             raise self.error("print needs a piece of text before, between and after its values")
 
 
-_RULES: dict[type, typing.Callable[[_Body, typing.Any], None]] = {
-    ir.Assign: _Body._assign,
-    ir.Store: _Body._store,
-    ir.LoadRun: _Body._load_run,
-    ir.StoreRun: _Body._store_run,
-    ir.Clear: _Body._clear,
-    ir.Atomic: _Body._atomic,
-    ir.Collective: _Body._collective,
-    ir.Barrier: _Body._barrier,
-    ir.If: _Body._if,
-    ir.For: _Body._for,
-    ir.While: _Body._while,
-    ir.Break: _Body._jump,
-    ir.Continue: _Body._jump,
-    ir.Return: _Body._return,
-    ir.Fail: _Body._fail,
-    ir.Debug: _Body._debug,
-    ir.Print: _Body._print,
+_RULES: dict[type, typing.Callable[[Body, typing.Any], None]] = {
+    ir.Assign: Body._assign,
+    ir.Store: Body._store,
+    ir.LoadRun: Body._load_run,
+    ir.StoreRun: Body._store_run,
+    ir.Clear: Body._clear,
+    ir.Atomic: Body._atomic,
+    ir.Collective: Body._collective,
+    ir.Barrier: Body._barrier,
+    ir.If: Body._if,
+    ir.For: Body._for,
+    ir.While: Body._while,
+    ir.Break: Body._jump,
+    ir.Continue: Body._jump,
+    ir.Return: Body._return,
+    ir.Fail: Body._fail,
+    ir.Debug: Body._debug,
+    ir.Print: Body._print,
 }
