@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from lark import Token, Tree
+from lark import Token
 
 from .. import ir, ops
 from ..build import literal
@@ -74,7 +74,7 @@ class ExpressionReader:
         return self.functions[name]
 
     def element(self, node: Node) -> ir.Load:
-        if not isinstance(node, Tree) or node.data != "element":
+        if not isinstance(node, Syntax) or node.data != "element":
             raise self.error(node, "expected an array element, as in a[i]")
         array = self.array(node.children[0])
         return ir.Load(array.name, self.exprs(node.children[1:]), array.element.computed)
@@ -125,8 +125,8 @@ class ExpressionReader:
 
     def _constant(self, node: Node) -> ir.Literal | None:
         """The literal that a node spells, with its sign. Whether an integer fits is left to the validator."""
-        negated = isinstance(node, Tree) and node.data == "prefix" and node.children[0] == "-"
-        token = node.children[1] if isinstance(node, Tree) and negated else node
+        negated = isinstance(node, Syntax) and node.data == "prefix" and node.children[0] == "-"
+        token = node.children[1] if isinstance(node, Syntax) and negated else node
         if not isinstance(token, Token):
             return None
         constant = self._number(token) if token.type == "NUMBER" else CONSTANTS.get(token)

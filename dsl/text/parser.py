@@ -45,7 +45,7 @@ def _grammar() -> Lark:
 
 
 def first_token(node: Node) -> Token:
-    while isinstance(node, Tree):
+    while isinstance(node, Syntax):
         node = node.children[0]
     return node
 

@@ -67,7 +67,8 @@ def _operand(expr: ir.Expr, parent: str, is_left: bool) -> str:
         bare = is_left and PRECEDENCE[own] != PRECEDENCE["eq"]
     else:
         # Few readers know where the bitwise operators stand.
-        bare = PRECEDENCE[own] > PRECEDENCE[parent] and (parent not in _BITWISE or own == "neg")
+        is_clear = own == "neg" or (own not in _BITWISE and parent not in _BITWISE)
+        bare = is_clear and PRECEDENCE[own] > PRECEDENCE[parent]
     return text if bare else f"({text})"
 
 

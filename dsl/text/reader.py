@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lark import Tree
-
 from .. import ir
 from ..errors import CompileError, Span
 from ..types import U32, Type
@@ -161,9 +159,9 @@ class _Reader(ExpressionReader):
 
     def _assign(self, tree: Syntax) -> ir.Stmt:
         *targets, source = tree.children
-        if isinstance(source, Tree) and source.data == "call" and source.children[0] in _PRODUCERS:
+        if isinstance(source, Syntax) and source.data == "call" and source.children[0] in _PRODUCERS:
             return _PRODUCERS[source.children[0]](self, source, targets)
-        if isinstance(source, Tree) and source.data == "call" and source.children[0] in _EFFECTS:
+        if isinstance(source, Syntax) and source.data == "call" and source.children[0] in _EFFECTS:
             raise self.error(source, f"{source.children[0]} has no result")
         value = self.expr(source)
         return ir.Assign(self._results(source, targets, [value.type])[0], value)
