@@ -10,6 +10,7 @@ compiler invents start with `~`.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 from typing import Literal as OneOf
@@ -194,7 +195,7 @@ class Collective(Stmt):
 
     `reduce` and `scan` (inclusive) fold `args` in thread order with the function `combiner`, which takes
     two sets of values and returns one. `sum`, `min` and `max` reduce one value in any order.
-    `broadcast` and `shuffle` take their last operand as the thread or lane to read from.
+    `broadcast` and `shuffle` take their last operand as the thread or lane to read from, modulo their number.
     `ballot` gives a u32 with a bit for each lane.
     """
 
@@ -340,6 +341,11 @@ class ArrayDecl:
     fields: tuple[Type, ...] = ()
     any_rank: bool = False
     layout: Layout = Layout()
+
+    @property
+    def static_bytes(self) -> int:
+        """The size of a shared or local array."""
+        return math.prod(extent or 0 for extent in self.shape) * self.element.size
 
 
 @dataclass(frozen=True, slots=True)

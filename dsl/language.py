@@ -17,6 +17,20 @@ from . import ops, types
 from .definitions import func
 from .types import Array, Vector, vector
 
+__all__ = [
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "atomic_add", "atomic_and",
+    "atomic_compare_exchange", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor",
+    "barrier", "bf16", "bitcast", "block_broadcast", "block_id", "block_max", "block_min",
+    "block_reduce", "block_scan", "block_size", "block_sum", "cbrt", "ceil", "clamp", "clz", "copysign",
+    "cos", "cosh", "cross", "ctz", "dot", "dot4_i8", "erf", "erfc", "exp", "exp2", "expm1", "f16",
+    "f32", "f64", "fail", "floor", "fma", "fmax", "fmin", "fmod", "global_id", "grid_size", "hypot",
+    "i8", "i16", "i32", "i64", "isfinite", "isinf", "isnan", "length", "load", "local", "log", "log1p",
+    "log2", "log10", "max", "min", "mulhi", "normalize", "popcount", "pow", "round", "rsqrt", "shared",
+    "sign", "sin", "sinh", "sqrt", "subgroup_ballot", "subgroup_id", "subgroup_lane", "subgroup_max",
+    "subgroup_min", "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh", "thread_id",
+    "trunc", "u8", "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4",
+]  # fmt: skip
+
 if TYPE_CHECKING:
     f16 = float
     bf16 = float

@@ -46,7 +46,7 @@ class Builder:
     arrays: dict[str, ArrayState] = field(default_factory=dict)
     functions: dict[str, ir.Function] = field(default_factory=dict)
     instances: dict[Hashable, ir.Function] = field(default_factory=dict)
-    slot_facts: dict[Hashable, dict[tuple[str, int], SlotFacts]] = field(default_factory=dict)
+    slot_facts: dict[Hashable, dict[Hashable, SlotFacts]] = field(default_factory=dict)
     watches: dict[Hashable, Watch] = field(default_factory=dict)
     call_stack: list[Source] = field(default_factory=list)
     statements: list[ir.Stmt] = field(default_factory=list)

@@ -53,7 +53,7 @@ class Scope:
     builder: Builder
     source: Source
     type_variables: dict[str, ValueType]
-    slot_facts: dict[tuple[str, int], SlotFacts]
+    slot_facts: dict[Hashable, SlotFacts]
     probing: bool
     # Whether this pass learnt something that code it has already emitted did not know.
     needs_another_pass: bool = False
@@ -120,13 +120,16 @@ class Scope:
         """`name = value`. With `keep_constant`, a literal stays one whatever else the name is used for."""
         builder = self.builder
         self._ever_bound.add(name)
+        if not self.depth and name != RESULT and name in self._variables and not self._fits(name, value):
+            # Outside all run-time control flow, nothing can still need the old variable.
+            del self._variables[name]
         if not is_numeric(value):
             if name in self._variables:
                 raise self._changed_kind(name, value)
             self.known[name] = builder.snapshot(value)
             return
         variable = self._variables.get(name) or self._declare(name, value)
-        if structure_of(value) != structure_of(variable.example):
+        if not self._fits(name, value):
             raise self._changed_kind(name, value)
         if len(variable.facts) > 1:
             value = builder.snapshot(value)
@@ -135,6 +138,9 @@ class Scope:
             self.known.pop(name, None)
         else:
             self.known[name] = value if keep_constant else with_leaves(value, iter(stored))
+
+    def _fits(self, name: str, value: Value) -> bool:
+        return is_numeric(value) and structure_of(value) == structure_of(self._variables[name].example)
 
     def _changed_kind(self, name: str, value: Value) -> Exception:
         before = describe(self._variables[name].example)
@@ -146,10 +152,11 @@ class Scope:
     def _declare(self, name: str, value: Value) -> _Variable:
         facts = []
         for position, leaf in enumerate(leaves(value)):
+            key = name, structure_of(value), position
             first = SlotFacts(
                 natural_type(self.builder, leaf), flexible=is_weak(leaf), settled=not is_weak(leaf)
             )
-            facts.append(self.slot_facts.setdefault((name, position), first) if first.flexible else first)
+            facts.append(self.slot_facts.setdefault(key, first) if first.flexible else first)
         slot_names = [self.builder.names.fresh(hint) for hint in leaf_names(name, value)]
         self._variables[name] = variable = _Variable(value, slot_names, facts)
         return variable

@@ -11,7 +11,7 @@ from ..build import FALSE, TRUE, integer_of, negate, op
 from ..limits import MAX_EXPANSION
 from ..types import BOOL, I32, Vector
 from . import arrays, calls, expressions, functions
-from .coercion import coerce, coerce_to, common_type, resolve_type
+from .coercion import coerce, common_type
 from .scope import RESULT, Scope
 from .values import ArrayRef, Group, Scalar, Static, Value, blank, describe, is_numeric
 
@@ -46,7 +46,7 @@ def _statement(scope: Scope, node: ast.stmt) -> bool:
             declared = expressions.evaluate(scope, node.annotation)
             if not isinstance(declared, Static):
                 raise builder.error(f"{describe(declared)} is not a type")
-            _assign(scope, node.target, coerce_to(builder, value, resolve_type(builder, declared.value, {})))
+            _assign(scope, node.target, functions.as_annotated(builder, value, declared.value, {}))
         case ast.AugAssign():
             _augmented_assignment(scope, node)
         case ast.Expr():

@@ -1,0 +1,39 @@
+"""What each target can do. The defaults are the portable forms that are exported; a device may offer more."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+WIDE_TYPES = frozenset({"f64", "i64", "u64"})
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    extension: str
+    wide_types: frozenset[str]
+    max_block: int
+    max_shared_bytes: int
+    # Groups along x before they have to be laid out in rows; 0 if they never have.
+    max_groups_x: int = 0
+    # Storage buffers that an entry point may bind; 0 if there is no practical limit.
+    max_buffers: int = 0
+    # Whether the host can hand over a pointer into the middle of a buffer.
+    offset_pointers: bool = False
+    # Whether threads can exchange values without shared memory, and in what number if that is fixed.
+    subgroups: bool = False
+    subgroup_width: int = 0
+    # Whether the shader must declare the extensions that it uses, as browsers demand and wgpu refuses.
+    declares_extensions: bool = True
+    # Whether the device is a CPU, which wants long simple loops instead of many threads.
+    cpu: bool = False
+    # Whether the driver ends long loops early without a word, so that kernels must notice it.
+    cuts_loops: bool = False
+
+
+CUDA = Target("cuda", "cu", WIDE_TYPES, 1024, 48 * 1024, offset_pointers=True, subgroups=True, subgroup_width=32)
+WGSL = Target("wgsl", "wgsl", frozenset(), 256, 16 * 1024, max_groups_x=65535, max_buffers=8)
+METAL = Target("metal", "metal", frozenset({"i64", "u64"}), 1024, 32 * 1024, max_buffers=30, subgroups=True)
+OPENCL = Target("opencl", "cl", WIDE_TYPES, 1024, 32 * 1024)
+
+TARGETS = {target.name: target for target in (CUDA, WGSL, METAL, OPENCL)}

@@ -1,0 +1,22 @@
+"""The public language and runtime, for code below the top layer: the op library imports this as `ff`."""
+
+from builtins import bool as bool
+
+from .dsl.definitions import func as func
+from .dsl.errors import CompileError as CompileError
+from .dsl.language import *  # noqa: F403
+from .dsl.types import Array as Array
+from .dsl.types import Const as Const
+from .dsl.types import vector as vector
+from .runtime import copying as _copying  # noqa: F401  (it gives device arrays their copy)
+from .runtime.array import DeviceArray as DeviceArray
+from .runtime.array import empty as empty
+from .runtime.array import zeros as zeros
+from .runtime.discovery import device as device
+from .runtime.discovery import devices as devices
+from .runtime.discovery import synchronize as synchronize
+from .runtime.errors import DeviceError as DeviceError
+from .runtime.errors import RaceError as RaceError
+from .runtime.interop import asarray as asarray
+from .runtime.kernel import Kernel as Kernel
+from .runtime.kernel import kernel as kernel

@@ -1,0 +1,29 @@
+"""The op library. Each family is imported when one of its ops is first used."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+_FAMILIES = {
+    "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
+    "normalization.softmax": ("softmax",),
+    "normalization.norms": ("rms_norm", "layer_norm"),
+    "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
+}
+_MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
+
+if TYPE_CHECKING:
+    from .kernels_src.elementwise.inplace import *  # noqa: F403
+    from .kernels_src.normalization.norms import *  # noqa: F403
+    from .kernels_src.normalization.softmax import *  # noqa: F403
+    from .kernels_src.quantized.int4 import *  # noqa: F403
+else:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'fourfold.ops' has no attribute '{name}'")
+        globals()[name] = op = getattr(importlib.import_module(f".kernels_src.{_MODULE_OF[name]}", __package__), name)
+        return op
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,142 @@
+"""What every device offers. A driver fills in the abstract methods from source text and a manifest entry."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..codegen.manifest import EntryPoint
+from ..codegen.targets import Target
+from ..dsl.errors import error_class
+from .errors import DeviceError
+from .memory import Buffer, Pool
+
+Kind = Literal["gpu", "cpu"]
+Bytes = NDArray[np.uint8]
+# Queues one launch, given the handle of each buffer in binding order, and the parameter block.
+Launch = Callable[[Sequence[Any], bytes], None]
+
+# The devices of the enclosing `with` blocks, innermost last.
+chosen: contextvars.ContextVar[tuple[Device, ...]] = contextvars.ContextVar("fourfold_device", default=())
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_block: int
+    max_shared_bytes: int
+    max_buffer_bytes: int
+    # Which of f64, i64 and u64 kernels may use.
+    wide_types: frozenset[str]
+
+
+class Program(abc.ABC):
+    """One compiled entry point."""
+
+    @abc.abstractmethod
+    def prepare(self, groups: tuple[int, int]) -> Launch: ...
+
+
+@dataclass(frozen=True, eq=False)
+class StatusWord:
+    """Where a program records its first failure."""
+
+    buffer: Buffer
+    kernel: str
+    entry: EntryPoint
+
+
+class Device(abc.ABC):
+    """A place to run kernels. In a `with` block it is where new arrays go and NumPy arguments are taken."""
+
+    backend: str
+
+    def __init__(self, name: str, kind: Kind, limits: Limits, target: Target | None) -> None:
+        self.name, self.kind, self.limits, self.target = name, kind, limits, target
+        self.index = 0
+        self.pool = Pool(self)
+        self.programs: dict[tuple[str, str], Program] = {}
+        self.unread_status: dict[StatusWord, None] = {}
+        self.errors: list[Exception] = []
+
+    def __enter__(self) -> Self:
+        chosen.set((*chosen.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        chosen.set(chosen.get()[:-1])
+
+    def __str__(self) -> str:
+        return f"{self.backend}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<device {self} {self.name!r} ({self.kind})>"
+
+    def synchronize(self) -> None:
+        """Wait for all launches, and raise the first error that one of them recorded."""
+        self.finish()
+        self.raise_failures()
+
+    def raise_failures(self) -> None:
+        for status in list(self.unread_status):
+            self.unread_status.pop(status, None)
+            code = np.zeros(1, np.uint32)
+            self.download(status.buffer.handle, 0, code.view(np.uint8))
+            if code[0]:
+                self.clear(status.buffer.handle, status.buffer.size)
+                failure = status.entry.failures[int(code[0]) - 1]
+                self.record_failure(failure.error, failure.message, status.kernel, failure.source)
+        if self.errors:
+            first, self.errors = self.errors[0], []
+            raise first
+
+    def record_failure(self, error: str, message: str, kernel: str, source: str) -> None:
+        if not self.errors:
+            self.errors.append((error_class(error) or DeviceError)(f"{message} (in {kernel}, {source})"))
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` queues."""
+        self.finish()
+        start = time.perf_counter()
+        work()
+        self.finish()
+        return time.perf_counter() - start
+
+    def handle_at(self, handle: Any, offset: int) -> Any:
+        """What to bind for an array that starts `offset` bytes into a buffer."""
+        return handle
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Any:
+        """A handle to new memory. Raises MemoryError if there is none."""
+
+    @abc.abstractmethod
+    def free(self, handle: Any) -> None: ...
+
+    @abc.abstractmethod
+    def upload(self, handle: Any, data: Bytes) -> None:
+        """Write to the start of a buffer. `data` may change as soon as this returns."""
+
+    @abc.abstractmethod
+    def download(self, handle: Any, offset: int, data: Bytes) -> None:
+        """Wait for earlier work, and read into `data`."""
+
+    @abc.abstractmethod
+    def clear(self, handle: Any, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def copy(self, target: Any, source: Any, size: int) -> None:
+        """The driver's own copy between the starts of two buffers."""
+
+    @abc.abstractmethod
+    def compile(self, source: str, entry: EntryPoint) -> Program: ...
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Wait for all queued work."""

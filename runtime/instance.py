@@ -1,0 +1,130 @@
+"""One kernel with its types and constants fixed, and how it is made to run on given arrays."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..codegen.manifest import EntryPoint, Signature
+from ..dsl import ir
+from ..dsl.errors import UnsupportedError
+from ..dsl.frontend.builder import Watch
+from ..dsl.frontend.values import constant_key
+from .array import DeviceArray, spec_for
+from .checks import Grid, check_coverage
+from .device import Device
+from .errors import DeviceError
+from .interpreter.device import Interpreter
+from .plan import Plan, Sharing, find_sharing, layout_of, shader_plan
+
+MAX_PLANS = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    """A launch to plan. `checked` asks for every access to be checked."""
+
+    device: Device
+    arrays: Sequence[DeviceArray]
+    sharing: Sharing
+    grid: Grid
+    checked: bool
+
+
+class Instance:
+    """Compiles its IR for the layouts that it meets."""
+
+    def __init__(self, signature: Signature, kernel: ir.Kernel | None, watches: tuple[Watch, ...] = ()) -> None:
+        self.signature, self._kernel, self.watches = signature, kernel, watches
+        self.written = [argument.is_written for argument in signature.arrays]
+        self._shaders: dict[Hashable, tuple[str, EntryPoint]] = {}
+        self._plans: dict[Hashable, Plan] = {}
+
+    @property
+    def kernel(self) -> ir.Kernel:
+        assert self._kernel is not None
+        return self._kernel
+
+    def is_current(self) -> bool:
+        """Whether the names that the kernel reads from outside still hold what it was compiled with."""
+        return all(read() is value or constant_key(read()) == constant_key(value) for read, value in self.watches)
+
+    def launch(self, device: Device, arrays: Sequence[DeviceArray], scalars: Sequence[Any], grid: Grid) -> Plan | None:
+        """Returns the plan, if it suits any arrays with these specs in buffers of their own."""
+        reusable = all(array.size and array._buffer.owner is None for array in arrays)
+        # No driver can bind nothing.
+        arrays = [array if array.size else DeviceArray(device.pool.take(16), array._spec) for array in arrays]
+        checked = os.environ.get("FOURFOLD_CHECK", "0") not in ("", "0")
+        request = Request(device, arrays, find_sharing(arrays, self.written), grid, checked)
+        key = device, grid, checked, request.sharing, *(array._spec for array in arrays)
+        if (plan := self._plans.get(key)) is None:
+            check_coverage(self.signature, grid, [array.shape for array in arrays])
+            plan = self.plan(request)
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        plan(arrays, scalars)
+        return plan if reusable and len({array._buffer for array in arrays}) == len(arrays) else None
+
+    def plan(self, request: Request) -> Plan:
+        if isinstance(request.device, Interpreter):
+            return request.device.plan(self.kernel, self.signature, request.grid, request.checked)
+        return self.plan_shader(request, *self._shader(request))
+
+    def _shader(self, request: Request) -> tuple[str, EntryPoint]:
+        from ..codegen.compiler import compile_variant
+
+        device, target, sharing = request.device, request.device.target, request.sharing
+        assert target is not None
+        layouts = tuple(
+            layout_of(array._spec, group, target.offset_pointers, self.kernel.cooperative)
+            for array, group in zip(request.arrays, sharing.groups, strict=True)
+        )
+        key = target, layouts, sharing.same_as, request.checked
+        if key not in self._shaders:
+            try:
+                self._shaders[key] = compile_variant(self.kernel, target, layouts, sharing.same_as, request.checked)
+            except UnsupportedError as error:
+                raise UnsupportedOnDevice(f"on {device}, {error.message}", error.span, error.hint) from None
+        return self._shaders[key]
+
+    def plan_shader(self, request: Request, source: str, entry: EntryPoint, stage: Sequence[int] = ()) -> Plan:
+        """`stage` lists the arrays that go through a contiguous copy. Those that share a binding always do."""
+        names = [argument.name for argument in self.signature.arrays]
+        bindings = [[names.index(name) for name in binding.arrays] for binding in entry.bindings]
+        groups = request.sharing.groups
+        staged = [
+            members
+            for members in bindings
+            if any(i in stage for i in members) or (len(members) > 1 and not groups[members[0]])
+        ]
+        specs = [array._spec for array in request.arrays]
+        sizes = []
+        for members in staged:
+            sizes.append(0)
+            for i in members:
+                specs[i] = spec_for(request.device, specs[i].dtype, specs[i].shape, None, sizes[-1] // specs[i].dtype.itemsize)
+                sizes[-1] += math.ceil(max(1, request.arrays[i].nbytes) / 16) * 16
+        plan = shader_plan(request.device, source, entry, self.signature, specs, request.grid)
+        device, written = request.device, self.written
+
+        def run_staged(arrays: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
+            copies = list(arrays)
+            for members, size in zip(staged, sizes, strict=True):
+                buffer = device.pool.take(size)
+                for i in members:
+                    copies[i] = DeviceArray(buffer, specs[i])
+                    copies[i][...] = arrays[i]
+            plan(copies, scalars)
+            for original, copy, is_written in zip(arrays, copies, written, strict=True):
+                if is_written and copy is not original:
+                    original[...] = copy
+
+        return run_staged if staged else plan
+
+
+class UnsupportedOnDevice(UnsupportedError, DeviceError):
+    """A kernel needs more than this device has. It is as much the one's error as the other's."""
