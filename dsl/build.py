@@ -78,6 +78,11 @@ def product(factors: Iterable[ir.Expr]) -> ir.Expr:
     return functools.reduce(lambda a, b: op("mul", a, b), listed) if listed else literal(1)
 
 
+def extent_of(array: ir.ArrayDecl, axis: int) -> ir.Expr:
+    known = array.shape[axis]
+    return ir.Dimension("extent", array.name, axis) if known is None else literal(known)
+
+
 def counted_loop(var: ir.Var, count: int, body: Iterable[ir.Stmt], unroll: bool = False) -> ir.For:
     return ir.For(var, literal(0), literal(count), literal(1), tuple(body), unroll)
 
@@ -115,3 +120,7 @@ class Names:
 
     def var(self, hint: str, type: Type = I32) -> ir.Var:
         return ir.Var(self.fresh(hint), type)
+
+
+def is_temporary(var: ir.Var) -> bool:
+    return var.name.startswith("~")

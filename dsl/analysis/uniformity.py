@@ -123,7 +123,7 @@ class Uniformity:
         """Returns the levels at which threads leave the block: by a loop jump, and by returning."""
         jumps = returns = _TOGETHER
         for stmt in block:
-            self._control[id(stmt)] = control
+            self._control[id(stmt)] = _worse(control, self._control.get(id(stmt), _TOGETHER))
             for var in targets(stmt):
                 level = max(control[0], self._result_level(stmt))
                 if level > self._levels.get(var, Level.BLOCK):

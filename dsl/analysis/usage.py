@@ -115,6 +115,15 @@ def certain_accesses(block: ir.Block) -> Iterator[tuple[str, tuple[ir.Expr, ...]
             yield from (access for access in certain_accesses(stmt.then) if access in in_both)
 
 
+def certain_stores(block: ir.Block) -> Iterator[tuple[str, tuple[ir.Expr, ...]]]:
+    """The (array, indices) pairs that are written whenever the block runs."""
+    for stmt in certain_statements(block):
+        if isinstance(stmt, ir.Store):
+            yield stmt.array, stmt.indices
+        elif isinstance(stmt, ir.If):
+            yield from set(certain_stores(stmt.then)) & set(certain_stores(stmt.otherwise))
+
+
 def reachable_functions(body: ir.Block, known: Mapping[str, ir.Function]) -> tuple[ir.Function, ...]:
     """The functions that a body needs, each before its callers."""
     ordered: dict[str, ir.Function] = {}

@@ -49,7 +49,7 @@ def declare_scratch(
     builder: Builder, hint: str, space: ir.Space, element: ValueType, shape: Value
 ) -> ArrayRef:
     extents = [constant_of(item) for item in (shape.items if isinstance(shape, Group) else (shape,))]
-    sizes = tuple(extent for extent in extents if type(extent) is int and extent > 0)
+    sizes = tuple(extent for extent in extents if isinstance(extent, int) and extent > 0)
     if not sizes or len(sizes) < len(extents):
         raise builder.error(
             f"the shape of a {space} array must be positive integers known at compile time",

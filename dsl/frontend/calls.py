@@ -94,6 +94,8 @@ def call(builder: Builder, callee: Value, args: Sequence[Value], keywords: Keywo
         return functions.call(
             builder, target.source, bind(builder, name, target.source.signature, args, keywords)
         )
+    if isinstance(target, ir.Function):
+        return functions.call_compiled(builder, target, args)
     if is_struct(target):
         fields = bind(builder, name, inspect.signature(target), args, keywords)
         return coerce_to(builder, Group(tuple, tuple(fields.values())), resolve_type(builder, target, {}))

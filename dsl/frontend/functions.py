@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from ..analysis.usage import falls_through
 from ..analysis.webs import rename_webs
 from ..definitions import Parameter, Source
 from ..errors import CompileError
-from ..inlining import remove_returns
+from ..inlining import inline_call, remove_returns
 from ..limits import MAX_CALL_DEPTH
 from ..traverse import expand, expressions, statements
 from ..types import Type
@@ -265,3 +265,13 @@ def combiner(builder: Builder, callee: Value, example: Value) -> str:
     if not _is_pure(tuple(block)):
         raise builder.error("the function of a reduction or scan must depend on its two arguments alone")
     return _as_function(builder, "combine", tuple(params), Body(tuple(block), result)).name
+
+
+def call_compiled(builder: Builder, combiner: ir.Function, args: Sequence[Value]) -> Value:
+    """Apply a combiner that is already IR. Its result has the structure of its first argument."""
+    scalars = tuple(to_expr(builder, leaf) for arg in args for leaf in leaves(arg))
+    if len(combiner.results) == 1:
+        return with_leaves(args[0], iter([Scalar(ir.Call(combiner.name, scalars, combiner.results[0]))]))
+    block, results = inline_call(combiner, scalars, builder.names)
+    builder.extend(block)
+    return with_leaves(args[0], map(Scalar, results))

@@ -1,0 +1,35 @@
+"""Laying marked loops out straight, so that local arrays that they index can live in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .. import ir
+from ..analysis.usage import exits_of
+from ..build import Names, integer_of, literal
+from ..traverse import expand, expressions, map_bodies, statements, substitute_block
+
+_MAX_NODES = 20_000
+
+
+def unroll(kernel: ir.Kernel) -> ir.Kernel:
+    def unroll_body(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
+        names = Names.of_block(body, params)
+        return expand(body, lambda stmt: _copies(stmt, names))
+
+    return map_bodies(kernel, unroll_body)
+
+
+def _copies(stmt: ir.Stmt, names: Names) -> Iterator[ir.Stmt]:
+    if not isinstance(stmt, ir.For) or not stmt.unroll or exits_of(stmt.body) - {ir.Return}:
+        yield stmt
+        return
+    start, stop, step = map(integer_of, (stmt.start, stmt.stop, stmt.step))
+    size = 1 + sum(1 for _ in expressions(stmt.body))
+    if start is None or stop is None or not step or range(start, stop, step)[_MAX_NODES // size :]:
+        yield stmt
+        return
+    counters = [inner.var for inner in statements(stmt.body) if isinstance(inner, ir.For)]
+    for value in range(start, stop, step):
+        fresh: dict[ir.Expr, ir.Expr] = {var: names.var(var.name, var.type) for var in counters}
+        yield from substitute_block(stmt.body, fresh | {stmt.var: literal(value, stmt.var.type)})
