@@ -154,6 +154,8 @@ class EntryPoint:
     failures: tuple[Failure, ...] = ()
     shared_bytes: int = 0
     options: tuple[str, ...] = ()
+    # Whether it has a loop that may make many passes.
+    loops: bool = False
 
 
 @dataclass(frozen=True)

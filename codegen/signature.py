@@ -27,9 +27,13 @@ def signature_of(kernel: ir.Kernel) -> Signature:
         if isinstance(array := params[0], ir.ArrayDecl):
             access, fields = access_of(name in read, name in written), tuple(f.name for f in array.fields)
             rank, axes = len(array.shape), tuple(covered.get(name, ()))
-            arguments.append(ArrayArgument(name, array.element.name, rank, access, array.any_rank, fields, axes))
+            arguments.append(
+                ArrayArgument(name, array.element.name, rank, access, array.any_rank, fields, axes)
+            )
         else:
-            arguments.append(ScalarArgument(name, tuple(_part(p) for p in params if isinstance(p, ir.ScalarParam))))
+            arguments.append(
+                ScalarArgument(name, tuple(_part(p) for p in params if isinstance(p, ir.ScalarParam)))
+            )
     has_global_ids = any(isinstance(e, ir.Query) and e.what == "global_id" for e in expressions(kernel.body))
     return Signature(
         kernel.name,

@@ -25,13 +25,17 @@ class Target:
     subgroup_width: int = 0
     # Whether the shader must declare the extensions that it uses, as browsers demand and wgpu refuses.
     declares_extensions: bool = True
+    # Whether OpenCL C may hold inline PTX, as on NVIDIA's driver, which offers subgroups in no other way.
+    inline_ptx: bool = False
     # Whether the device is a CPU, which wants long simple loops instead of many threads.
     cpu: bool = False
     # Whether the driver ends long loops early without a word, so that kernels must notice it.
     cuts_loops: bool = False
 
 
-CUDA = Target("cuda", "cu", WIDE_TYPES, 1024, 48 * 1024, offset_pointers=True, subgroups=True, subgroup_width=32)
+CUDA = Target(
+    "cuda", "cu", WIDE_TYPES, 1024, 48 * 1024, offset_pointers=True, subgroups=True, subgroup_width=32
+)
 WGSL = Target("wgsl", "wgsl", frozenset(), 256, 16 * 1024, max_groups_x=65535, max_buffers=8)
 METAL = Target("metal", "metal", frozenset({"i64", "u64"}), 1024, 32 * 1024, max_buffers=30, subgroups=True)
 OPENCL = Target("opencl", "cl", WIDE_TYPES, 1024, 32 * 1024)

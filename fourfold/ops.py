@@ -22,7 +22,9 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'fourfold.ops' has no attribute '{name}'")
-        globals()[name] = op = getattr(importlib.import_module(f".kernels_src.{_MODULE_OF[name]}", __package__), name)
+        globals()[name] = op = getattr(
+            importlib.import_module(f".kernels_src.{_MODULE_OF[name]}", __package__), name
+        )
         return op
 
     def __dir__() -> list[str]:

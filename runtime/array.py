@@ -32,7 +32,9 @@ class Spec:
 
     __slots__ = ("contiguous", "device", "dtype", "offset", "shape", "size", "strides")
 
-    def __init__(self, device: Device, dtype: np.dtype[Any], shape: Shape, strides: Shape | None, offset: int) -> None:
+    def __init__(
+        self, device: Device, dtype: np.dtype[Any], shape: Shape, strides: Shape | None, offset: int
+    ) -> None:
         self.device, self.dtype, self.shape, self.offset = device, dtype, shape, offset
         self.size = math.prod(shape)
         dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -148,7 +150,9 @@ class DeviceArray:
         view = transform(stand_in)
         start = self._spec.offset * self.dtype.itemsize + view.ctypes.data - stand_in.ctypes.data
         if any(step % view.itemsize for step in (start, *view.strides)):
-            raise ValueError(f"a view as {view.dtype} must start, and step, on multiples of {view.itemsize} bytes")
+            raise ValueError(
+                f"a view as {view.dtype} must start, and step, on multiples of {view.itemsize} bytes"
+            )
         strides = tuple(stride // view.itemsize for stride in view.strides)
         offset = start // view.itemsize if view.size else 0
         return DeviceArray(self._buffer, spec_for(self.device, view.dtype, view.shape, strides, offset))
@@ -196,14 +200,22 @@ class DeviceArray:
             raise AttributeError(f"an array on {self.device} has no CUDA interface")
         self.device.synchronize()
         data = (self._handle or 0, False)
-        return {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": self.dtype.str, "data": data}
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": self.dtype.str,
+            "data": data,
+        }
 
 
 def _basic_index(part: Any) -> Any:
     if part is None or part is ... or isinstance(part, slice):
         return part
     if isinstance(part, bool) or not isinstance(part, int | np.integer):
-        raise IndexError(f"a device array is indexed by integers, slices, ... and None, not {type(part).__name__}")
+        raise IndexError(
+            f"a device array is indexed by integers, slices, ... and None, not {type(part).__name__}"
+        )
     return operator.index(part)
 
 

@@ -22,7 +22,9 @@ def check_array(kernel: str, argument: ArrayArgument, value: Any) -> None:
     name, dtype = argument.name, dtype_of(argument.name, value)
     if dtype != TYPES[argument.element].dtype:
         wanted = TYPES[argument.element]
-        raise TypeError(f"{kernel}: '{name}' must hold {wanted} ({wanted.dtype}), not {TYPE_OF_DTYPE[dtype]} ({dtype})")
+        raise TypeError(
+            f"{kernel}: '{name}' must hold {wanted} ({wanted.dtype}), not {TYPE_OF_DTYPE[dtype]} ({dtype})"
+        )
     shape = tuple(value.shape)
     if isinstance(value, np.ndarray) and value.dtype.names is not None:
         fields = tuple(str(TYPE_OF_DTYPE.get(field, field)) for field in struct_fields(value.dtype))
@@ -33,7 +35,9 @@ def check_array(kernel: str, argument: ArrayArgument, value: Any) -> None:
         wanted_rank = f"{'at least ' * argument.any_rank}{argument.rank}"
         raise TypeError(f"{kernel}: '{name}' must have rank {wanted_rank}, but its shape is {shape}")
     if argument.fields and shape[-1] != len(argument.fields):
-        raise TypeError(f"{kernel}: the last axis of '{name}' must hold {len(argument.fields)} fields, not {shape[-1]}")
+        raise TypeError(
+            f"{kernel}: the last axis of '{name}' must hold {len(argument.fields)} fields, not {shape[-1]}"
+        )
 
 
 def scalar_values(kernel: str, arguments: Sequence[ScalarArgument], given: Sequence[Any]) -> list[Any]:
@@ -59,7 +63,9 @@ def _number(where: str, type_name: str, value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Real if scalar.is_float else numbers.Integral):
-        raise TypeError(f"{where} must be {'a bool' if scalar is BOOL else f'of type {scalar}'}, not {value!r}")
+        raise TypeError(
+            f"{where} must be {'a bool' if scalar is BOOL else f'of type {scalar}'}, not {value!r}"
+        )
     if scalar.is_float:
         fits = math.isinf(scalar(float(value))) == math.isinf(value)
     else:
@@ -82,7 +88,9 @@ def launch_grid(signature: Signature, threads: Any, blocks: Any) -> Grid:
     except TypeError:
         raise TypeError(f"{name}: {given} must be an integer or a tuple of integers, not {value!r}") from None
     if len(grid) != signature.grid_rank or (in_whole_blocks and len(grid) != len(signature.block)):
-        raise ValueError(f"{name}: {given}={value!r} must have one extent for each of the {signature.grid_rank} axes in use")
+        raise ValueError(
+            f"{name}: {given}={value!r} must have one extent for each of the {signature.grid_rank} axes in use"
+        )
     if in_whole_blocks:
         grid = tuple(map(operator.mul, grid, signature.block))
     if min(grid) < 0:

@@ -12,7 +12,11 @@ from .device import Device, chosen
 from .errors import DeviceError
 
 # Among devices of one kind, best first. A Mac's OpenCL is deprecated, so there it comes after WebGPU.
-BACKENDS = ("cuda", *(("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")), "interpreter")
+BACKENDS = (
+    "cuda",
+    *(("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")),
+    "interpreter",
+)
 HOW_TO_GET = {
     "cuda": "it needs an NVIDIA GPU, its driver, and fourfold's `cuda` extra",
     "opencl": "install your GPU vendor's OpenCL driver, or PoCL for the CPU (Debian, Ubuntu: pocl-opencl-icd)",
@@ -49,7 +53,9 @@ def register(backend: str, found: list[Device]) -> None:
 
 def devices() -> list[Device]:
     """Every usable device, best first. The interpreter is always there, and last."""
-    return sorted((one for backend in BACKENDS for one in devices_of(backend)), key=lambda one: one.kind != "gpu")
+    return sorted(
+        (one for backend in BACKENDS for one in devices_of(backend)), key=lambda one: one.kind != "gpu"
+    )
 
 
 def device(name: str | Device | None = None) -> Device:
@@ -60,7 +66,9 @@ def device(name: str | Device | None = None) -> Device:
         return name
     match = re.fullmatch(r"(\w[\w-]*)(?::(\d+))?", name.strip().lower()) if isinstance(name, str) else None
     if match is None or not (match[1] in (*BACKENDS, *HOW_TO_GET) or match[1] in _found):
-        raise DeviceError(f"there is no device {name!r}: name one of {', '.join(BACKENDS)}, with :N for the Nth")
+        raise DeviceError(
+            f"there is no device {name!r}: name one of {', '.join(BACKENDS)}, with :N for the Nth"
+        )
     backend, index = match[1], int(match[2] or 0)
     found = devices_of(backend)
     if index < len(found):

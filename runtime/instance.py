@@ -37,7 +37,9 @@ class Request:
 class Instance:
     """Compiles its IR for the layouts that it meets."""
 
-    def __init__(self, signature: Signature, kernel: ir.Kernel | None, watches: tuple[Watch, ...] = ()) -> None:
+    def __init__(
+        self, signature: Signature, kernel: ir.Kernel | None, watches: tuple[Watch, ...] = ()
+    ) -> None:
         self.signature, self._kernel, self.watches = signature, kernel, watches
         self.written = [argument.is_written for argument in signature.arrays]
         self._shaders: dict[Hashable, tuple[str, EntryPoint]] = {}
@@ -50,9 +52,13 @@ class Instance:
 
     def is_current(self) -> bool:
         """Whether the names that the kernel reads from outside still hold what it was compiled with."""
-        return all(read() is value or constant_key(read()) == constant_key(value) for read, value in self.watches)
+        return all(
+            read() is value or constant_key(read()) == constant_key(value) for read, value in self.watches
+        )
 
-    def launch(self, device: Device, arrays: Sequence[DeviceArray], scalars: Sequence[Any], grid: Grid) -> Plan | None:
+    def launch(
+        self, device: Device, arrays: Sequence[DeviceArray], scalars: Sequence[Any], grid: Grid
+    ) -> Plan | None:
         """Returns the plan, if it suits any arrays with these specs in buffers of their own."""
         reusable = all(array.size and array._buffer.owner is None for array in arrays)
         # No driver can bind nothing.
@@ -86,12 +92,16 @@ class Instance:
         key = target, layouts, sharing.same_as, request.checked
         if key not in self._shaders:
             try:
-                self._shaders[key] = compile_variant(self.kernel, target, layouts, sharing.same_as, request.checked)
+                self._shaders[key] = compile_variant(
+                    self.kernel, target, layouts, sharing.same_as, request.checked
+                )
             except UnsupportedError as error:
                 raise UnsupportedOnDevice(f"on {device}, {error.message}", error.span, error.hint) from None
         return self._shaders[key]
 
-    def plan_shader(self, request: Request, source: str, entry: EntryPoint, stage: Sequence[int] = ()) -> Plan:
+    def plan_shader(
+        self, request: Request, source: str, entry: EntryPoint, stage: Sequence[int] = ()
+    ) -> Plan:
         """`stage` lists the arrays that go through a contiguous copy. Those that share a binding always do."""
         names = [argument.name for argument in self.signature.arrays]
         bindings = [[names.index(name) for name in binding.arrays] for binding in entry.bindings]
@@ -106,7 +116,9 @@ class Instance:
         for members in staged:
             sizes.append(0)
             for i in members:
-                specs[i] = spec_for(request.device, specs[i].dtype, specs[i].shape, None, sizes[-1] // specs[i].dtype.itemsize)
+                specs[i] = spec_for(
+                    request.device, specs[i].dtype, specs[i].shape, None, sizes[-1] // specs[i].dtype.itemsize
+                )
                 sizes[-1] += math.ceil(max(1, request.arrays[i].nbytes) / 16) * 16
         plan = shader_plan(request.device, source, entry, self.signature, specs, request.grid)
         device, written = request.device, self.written

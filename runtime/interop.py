@@ -43,7 +43,10 @@ def struct_fields(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
     if dtype.fields is None or dtype.names is None:
         return [dtype]
     sizes = [dtype[name].itemsize for name in dtype.names]
-    if [*(dtype.fields[name][1] for name in dtype.names), dtype.itemsize] != [0, *itertools.accumulate(sizes)]:
+    if [*(dtype.fields[name][1] for name in dtype.names), dtype.itemsize] != [
+        0,
+        *itertools.accumulate(sizes),
+    ]:
         raise TypeError(f"the fields of {dtype} must lie in order, with no padding")
     return [scalar for name in dtype.names for scalar in struct_fields(dtype[name])]
 
@@ -58,7 +61,9 @@ def dtype_of(name: str, value: Any) -> np.dtype[Any]:
         if str(value.dtype) in _DTYPE_OF_TORCH:
             return _DTYPE_OF_TORCH[str(value.dtype)]
     else:
-        raise TypeError(f"'{name}' must be a device array, NumPy array or PyTorch tensor, not {type(value).__name__}")
+        raise TypeError(
+            f"'{name}' must be a device array, NumPy array or PyTorch tensor, not {type(value).__name__}"
+        )
     raise TypeError(f"'{name}' is a {type(value).__name__} of {value.dtype}, which a kernel can't take")
 
 
@@ -72,7 +77,9 @@ def device_of(arrays: Mapping[str, Any]) -> Device:
             homes.setdefault(find_device(f"cuda:{value.get_device()}"), name)
     if len(homes) > 1:
         places = " and ".join(f"'{name}' is on {home}" for home, name in homes.items())
-        raise DeviceError(f"one call can't mix devices, but {places}; move one with ff.asarray(x, device=...)")
+        raise DeviceError(
+            f"one call can't mix devices, but {places}; move one with ff.asarray(x, device=...)"
+        )
     return next(iter(homes), None) or current_device()
 
 
@@ -170,7 +177,9 @@ def _check_writable(name: str, array: NDArray[Any] | DeviceArray) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"'{name}' is written, but it is a read-only array")
     if may_overlap_itself(array.shape, array.strides):
-        raise ValueError(f"'{name}' is written, but its elements overlap, as in a broadcast view; pass a copy")
+        raise ValueError(
+            f"'{name}' is written, but its elements overlap, as in a broadcast view; pass a copy"
+        )
 
 
 def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -> DeviceArray:
@@ -180,7 +189,9 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
     """
     if isinstance(value, DeviceArray) or (is_tensor(value) and value.is_cuda):
         array = Transfer({"value": value}, ()).arrays["value"]
-        if (device is None or find_device(device) is array.device) and (dtype is None or element_dtype(dtype) == array.dtype):
+        if (device is None or find_device(device) is array.device) and (
+            dtype is None or element_dtype(dtype) == array.dtype
+        ):
             return array
         value, device = array.numpy(), device or array.device
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
@@ -188,7 +199,9 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
     else:
         narrow = {"f": np.float32, "i": np.int32}.get(np.asarray(value).dtype.kind)
         host = np.asarray(value, narrow if dtype is None else element_dtype(dtype))
-    return upload(host if dtype is None else host.astype(element_dtype(dtype), copy=False), find_device(device))
+    return upload(
+        host if dtype is None else host.astype(element_dtype(dtype), copy=False), find_device(device)
+    )
 
 
 def returner(given: Iterable[Any]) -> Callable[[DeviceArray], Any]:

@@ -62,14 +62,22 @@ class Kernel(Launcher):
                 checked[name] = as_type(value) or value
             else:
                 free = [n for n in (*definition.type_variables, *constants) if n not in definition.bindings]
-                raise TypeError(f"{self.__name__} has no '{name}' to specialise; it has {', '.join(free) or 'nothing'}")
+                raise TypeError(
+                    f"{self.__name__} has no '{name}' to specialise; it has {', '.join(free) or 'nothing'}"
+                )
         return Kernel(dataclasses.replace(definition, bindings=checked), self._generic or self)
 
     def _constant(self, parameter: Parameter, value: Any) -> Any:
         wanted = parameter.annotation
         scalar = as_type(wanted)
         if scalar is not None:
-            kind = numbers.Real if scalar.is_float else numbers.Integral if scalar.is_integer else bool | np.bool_
+            kind = (
+                numbers.Real
+                if scalar.is_float
+                else numbers.Integral
+                if scalar.is_integer
+                else bool | np.bool_
+            )
             if isinstance(value, kind):
                 return (wanted if wanted in (int, float, bool) else scalar)(value)
         elif wanted is not str or isinstance(value, str):
@@ -77,7 +85,9 @@ class Kernel(Launcher):
                 return value
             wanted = "value that can't change, such as a tuple"
         wanted_name = getattr(wanted, "__name__", wanted)
-        raise TypeError(f"{self.__name__}: '{parameter.name}' must be a constant {wanted_name}, not {value!r}")
+        raise TypeError(
+            f"{self.__name__}: '{parameter.name}' must be a constant {wanted_name}, not {value!r}"
+        )
 
     def _free_parameters(self) -> list[Parameter]:
         bound = self.definition.bindings
@@ -115,7 +125,9 @@ def _specialize(generic: Kernel, bindings: dict[str, Any]) -> Kernel:
 def kernel(function: Callable[..., Any], /) -> Kernel: ...
 @overload
 def kernel(*, block: BlockSpec = None, fast_math: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
-def kernel(function: Callable[..., Any] | None = None, /, *, block: BlockSpec = None, fast_math: bool = False) -> Any:
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, block: BlockSpec = None, fast_math: bool = False
+) -> Any:
     """Make a function a kernel.
 
     `block` is the number of threads in a block, or its shape; a string names a `Const` parameter.

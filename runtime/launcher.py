@@ -63,12 +63,18 @@ class Launcher(abc.ABC):
             )
             self._names = tuple(kinds)
             self._defaults = {
-                name: p.default for name, p in self._python_signature.parameters.items() if p.default is not p.empty
+                name: p.default
+                for name, p in self._python_signature.parameters.items()
+                if p.default is not p.empty
             }
             self._arity = len(kinds)
         rest = self._names[len(args) :]
         available = self._defaults | dict(named)
-        if len(args) > self._arity or not all(name in rest for name in named) or not all(n in available for n in rest):
+        if (
+            len(args) > self._arity
+            or not all(name in rest for name in named)
+            or not all(n in available for n in rest)
+        ):
             try:
                 self._python_signature.bind(*args, **named)
             except TypeError as error:

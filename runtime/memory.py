@@ -21,7 +21,9 @@ class Buffer:
 
     __slots__ = ("_free_list", "handle", "owner", "size")
 
-    def __init__(self, handle: Any, size: int, free_list: list[Any] | None = None, owner: object = None) -> None:
+    def __init__(
+        self, handle: Any, size: int, free_list: list[Any] | None = None, owner: object = None
+    ) -> None:
         self.handle, self.size, self.owner, self._free_list = handle, size, owner, free_list
 
     def __del__(self) -> None:
@@ -52,7 +54,9 @@ class Pool:
             return Buffer(None, 0)
         limit = self._device.limits.max_buffer_bytes
         if size > limit:
-            raise MemoryError(f"{size} bytes is more than the {limit} that one array may take on {self._device}")
+            raise MemoryError(
+                f"{size} bytes is more than the {limit} that one array may take on {self._device}"
+            )
         size = min(size_class(size), limit)
         free_list = self._free[size]
         try:

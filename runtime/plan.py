@@ -37,7 +37,10 @@ def find_sharing(arrays: Sequence[DeviceArray], written: Sequence[bool]) -> Shar
         # Memory from another library may come in two buffers, so only addresses can tell.
         together = overlapping({i: _address_range(array) for i, array in enumerate(arrays)})
     else:
-        together = [[i for i, other in enumerate(arrays) if other._buffer is buffer] for buffer in {a._buffer: 0 for a in arrays}]
+        together = [
+            [i for i, other in enumerate(arrays) if other._buffer is buffer]
+            for buffer in {a._buffer: 0 for a in arrays}
+        ]
     groups, same_as = [0] * len(arrays), list(range(len(arrays)))
     for members in map(sorted, together):
         if len(members) > 1 and any(written[i] for i in members):
@@ -77,7 +80,11 @@ def _field_value(field: Field, grid: Grid, specs: dict[str, Spec]) -> int:
     if field.holds == "grid":
         return grid[field.axis]
     spec = specs[field.argument]
-    return spec.offset if field.holds == "offset" else (spec.shape if field.holds == "extent" else spec.strides)[field.axis]
+    return (
+        spec.offset
+        if field.holds == "offset"
+        else (spec.shape if field.holds == "extent" else spec.strides)[field.axis]
+    )
 
 
 def _packer(fields: Sequence[Field], start: int, end: int) -> struct.Struct:
@@ -109,7 +116,9 @@ def shader_plan(
     varying = [field for field in entry.parameters if field.holds == "scalar"]
     fixed = entry.parameters[len(varying) :]
     named_specs = dict(zip(names, specs, strict=True))
-    tail = _packer(fixed, fixed[0].offset, entry.parameters_size).pack(*(_field_value(f, grid, named_specs) for f in fixed))
+    tail = _packer(fixed, fixed[0].offset, entry.parameters_size).pack(
+        *(_field_value(f, grid, named_specs) for f in fixed)
+    )
     pack = _packer(varying, 0, fixed[0].offset).pack
     scalar_arguments = signature.scalars
     all_plain = all(not part.path and part.type != "bool" for a in scalar_arguments for part in a.parts)

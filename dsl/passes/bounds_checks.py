@@ -56,4 +56,6 @@ class _Checker:
         )
         message = f"an index into '{hint_of(name).lstrip('~')}' is out of bounds"
         zeros = (ir.Assign(var, literal(0, var.type)) for var in targets(access))
-        return ir.If(inside, (access,), (ir.Fail("IndexError", message, span=access.span), *zeros), span=access.span)
+        return ir.If(
+            inside, (access,), (ir.Fail("IndexError", message, span=access.span), *zeros), span=access.span
+        )

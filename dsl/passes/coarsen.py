@@ -27,7 +27,9 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
         return kernel
     names, last_axis = Names.of_kernel(kernel), kernel.grid_rank - 1
     own_id, count = ir.Query("global_id", last_axis), ir.Query("grid_size", last_axis)
-    hint = next((s.var.name for s in statements(kernel.body) if isinstance(s, ir.Assign) and s.value == own_id), "i")
+    hint = next(
+        (s.var.name for s in statements(kernel.body) if isinstance(s, ir.Assign) and s.value == own_id), "i"
+    )
     position, first = names.var(hint), names.var(hint)
     params = (*kernel.scalars, position)
     body = substitute_block(kernel.body, {own_id: position})
@@ -43,7 +45,9 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
 
     last = op("add", first, width - 1)
     conditions = [op("lt", last, count), *(substitute(guard, {position: last}) for guard in guards)]
-    conditions += (test for s in gathered if not lanes.is_certain(s) for test in lanes.in_bounds(s, first, width))
+    conditions += (
+        test for s in gathered if not lanes.is_certain(s) for test in lanes.in_bounds(s, first, width)
+    )
     if cpu:
         lane = names.var("lane")
         whole: ir.Block = (counted_loop(lane, width, (ir.Assign(position, op("add", first, lane)), *simple)),)

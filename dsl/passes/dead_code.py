@@ -17,11 +17,15 @@ _MAX_ROUNDS = 4
 def remove_dead_code(kernel: ir.Kernel) -> ir.Kernel:
     scratch = {array.name for array in kernel.scratch}
     kernel = map_bodies(kernel, lambda body, _: _sweep(body, scratch))
-    used = read_arrays(kernel.body) | {stmt.array for stmt in statements(kernel.body) if isinstance(stmt, WRITES)}
+    used = read_arrays(kernel.body) | {
+        stmt.array for stmt in statements(kernel.body) if isinstance(stmt, WRITES)
+    }
     return replace(
         kernel,
         scratch=tuple(array for array in kernel.scratch if array.name in used),
-        functions=reachable_functions(kernel.body, {function.name: function for function in kernel.functions}),
+        functions=reachable_functions(
+            kernel.body, {function.name: function for function in kernel.functions}
+        ),
     )
 
 

@@ -16,7 +16,11 @@ def flatten(kernel: ir.Kernel) -> ir.Kernel:
     arrays = kernel.arrays
 
     def load(node: ir.Expr) -> ir.Expr:
-        return replace(node, args=(_offset(arrays[node.array], node.args),)) if isinstance(node, ir.Load) else node
+        return (
+            replace(node, args=(_offset(arrays[node.array], node.args),))
+            if isinstance(node, ir.Load)
+            else node
+        )
 
     def write(stmt: ir.Stmt) -> ir.Block:
         if isinstance(stmt, ir.Store | ir.Atomic):
@@ -33,7 +37,9 @@ def _offset(array: ir.ArrayDecl, indices: tuple[ir.Expr, ...]) -> ir.Expr:
         for axis, index in enumerate(indices[1:], start=1):
             offset = op("add", op("mul", offset, extent_of(array, axis)), index)
     else:
-        terms = [op("mul", index, ir.Dimension("stride", array.name, axis)) for axis, index in enumerate(indices)]
+        terms = [
+            op("mul", index, ir.Dimension("stride", array.name, axis)) for axis, index in enumerate(indices)
+        ]
         if layout.order == "rows":
             terms[-1] = indices[-1]
         offset = functools.reduce(functools.partial(op, "add"), terms, literal(0))

@@ -36,7 +36,9 @@ def hold_in_registers(kernel: ir.Kernel) -> ir.Kernel:
 class _Holder:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel, self._values, self._names = kernel, Values.of(kernel), Names.of_kernel(kernel)
-        self._unchanging = {a.name for a in kernel.params if isinstance(a, ir.ArrayDecl)} - changing_arrays(kernel)
+        self._unchanging = {a.name for a in kernel.params if isinstance(a, ir.ArrayDecl)} - changing_arrays(
+            kernel
+        )
         self._elements = {name: array.element.computed for name, array in kernel.arrays.items()}
         self.arrays: list[ir.ArrayDecl] = []
 
@@ -48,7 +50,11 @@ class _Holder:
         rewritten: dict[int, ir.Block] = {}
         for loops in alike.values():
             rewritten |= self._hold(loops)
-        return tuple(new for at, stmt in enumerate(block) for new in rewritten.get(at) or (map_blocks(stmt, self.block),))
+        return tuple(
+            new
+            for at, stmt in enumerate(block)
+            for new in rewritten.get(at) or (map_blocks(stmt, self.block),)
+        )
 
     def _shares_out_a_row(self, loop: ir.For) -> bool:
         step = integer_of(loop.step) or 0
@@ -65,12 +71,20 @@ class _Holder:
         """The loads of this block's own data that every pass makes, each with a form that any loop shares."""
         inner, found = set(assignment_counts(loop.body)), {}
         for array, indices in certain_accesses(loop.body):
-            outer = tuple(i for index in indices if (i := in_outer_terms(index, self._values, inner)) is not None)
-            if array not in self._unchanging or len(outer) < len(indices) or not all(map(self._values.is_stable, outer)):
+            outer = tuple(
+                i for index in indices if (i := in_outer_terms(index, self._values, inner)) is not None
+            )
+            if (
+                array not in self._unchanging
+                or len(outer) < len(indices)
+                or not all(map(self._values.is_stable, outer))
+            ):
                 continue
             if loop.var in subexpressions(*outer) and self._depends_on_block(*outer):
                 type = self._elements[array]
-                found[ir.Load(array, indices, type)] = substitute(ir.Load(array, outer, type), {loop.var: _COUNTER})
+                found[ir.Load(array, indices, type)] = substitute(
+                    ir.Load(array, outer, type), {loop.var: _COUNTER}
+                )
         return found
 
     def _depends_on_block(self, *indices: ir.Expr) -> bool:
@@ -116,12 +130,18 @@ class _Holder:
         return slots
 
     def _split(
-        self, loop: ir.For, loads: dict[ir.Load, ir.Expr], slots: dict[ir.Expr, tuple[str, tuple[ir.Expr, ...]]], passes: int
+        self,
+        loop: ir.For,
+        loads: dict[ir.Load, ir.Expr],
+        slots: dict[ir.Expr, tuple[str, tuple[ir.Expr, ...]]],
+        passes: int,
     ) -> ir.Block:
         held: dict[ir.Expr, ir.Expr] = {
             load: ir.Load(*slots[form], load.type) for load, form in loads.items() if form in slots
         }
-        early = rewrite_block(loop.body, lambda node: held.get(node, node) if isinstance(node, ir.Load) else node)
+        early = rewrite_block(
+            loop.body, lambda node: held.get(node, node) if isinstance(node, ir.Load) else node
+        )
         later = replace(loop, start=op("add", loop.start, op("mul", loop.step, passes)))
         return self._first_passes(loop, early, passes), later
 

@@ -49,7 +49,9 @@ def in_outer_terms(expr: ir.Expr, values: Values, inner: set[ir.Var]) -> ir.Expr
 def accesses_in(body: ir.Block) -> Iterator[tuple[str, Indices, ir.Stmt | None]]:
     """Each access in the order of evaluation, with the statement that writes, or None for a load."""
     for stmt in statements(body):
-        yield from ((e.array, e.args, None) for e in subexpressions(*operands(stmt)) if isinstance(e, ir.Load))
+        yield from (
+            (e.array, e.args, None) for e in subexpressions(*operands(stmt)) if isinstance(e, ir.Load)
+        )
         if isinstance(stmt, ir.Store | ir.Atomic):
             yield stmt.array, stmt.indices, stmt
 
@@ -60,9 +62,13 @@ class Lanes:
     def __init__(self, kernel: ir.Kernel, values: Values, body: ir.Block, position: ir.Var) -> None:
         self._arrays, self._values, self._body, self._position = kernel.arrays, values, body, position
         self._inner = set(assignment_counts(body))
-        found: defaultdict[tuple[str, Indices | None], list[tuple[Indices, ir.Stmt | None]]] = defaultdict(list)
+        found: defaultdict[tuple[str, Indices | None], list[tuple[Indices, ir.Stmt | None]]] = defaultdict(
+            list
+        )
         for array, indices, writer in accesses_in(body):
-            found[array, None if isinstance(writer, ir.Atomic) else self._consecutive(array, indices)].append((indices, writer))
+            found[array, None if isinstance(writer, ir.Atomic) else self._consecutive(array, indices)].append(
+                (indices, writer)
+            )
         self.streams: list[Stream] = []
         # Whether every write can wait in a variable until all lanes have run.
         self.is_regular = True
@@ -70,7 +76,9 @@ class Lanes:
             if outer is None:
                 continue
             writes = [writer is not None for _, writer in uses]
-            self.streams.append(Stream(array, outer, frozenset(i for i, _ in uses), not all(writes), any(writes)))
+            self.streams.append(
+                Stream(array, outer, frozenset(i for i, _ in uses), not all(writes), any(writes))
+            )
             others = [other for key, other in found.items() if key[0] == array and other is not uses]
             if others and (any(writes) or any(writer for other in others for _, writer in other)):
                 self.is_regular = False
@@ -122,22 +130,30 @@ class Lanes:
 
     def is_certain(self, stream: Stream) -> bool:
         """Whether every lane accesses it, so that it must be in bounds."""
-        return any(array == stream.array and at in stream.spellings for array, at in certain_accesses(self._body))
+        return any(
+            array == stream.array and at in stream.spellings for array, at in certain_accesses(self._body)
+        )
 
     def is_always_stored(self, stream: Stream) -> bool:
-        return any(array == stream.array and at in stream.spellings for array, at in certain_stores(self._body))
+        return any(
+            array == stream.array and at in stream.spellings for array, at in certain_stores(self._body)
+        )
 
     def in_bounds(self, stream: Stream, first: ir.Expr, width: int) -> Iterator[ir.Expr]:
         """Conditions under which all lanes may access a stream."""
         array = self._arrays[stream.array]
-        for axis, (low, high) in enumerate(zip(self._at(stream, first, 0), self._at(stream, first, width - 1), strict=True)):
+        for axis, (low, high) in enumerate(
+            zip(self._at(stream, first, 0), self._at(stream, first, width - 1), strict=True)
+        ):
             yield op("ge", low, 0)
             yield op("lt", high, extent_of(array, axis))
 
     def _at(self, stream: Stream, first: ir.Expr, lane: int) -> Indices:
         return tuple(substitute(index, {self._position: op("add", first, lane)}) for index in stream.indices)
 
-    def widen(self, first: ir.Expr, width: int, names: Names, shared: frozenset[ir.Var] = frozenset()) -> ir.Block:
+    def widen(
+        self, first: ir.Expr, width: int, names: Names, shared: frozenset[ir.Var] = frozenset()
+    ) -> ir.Block:
         """The body for positions `first` to `first + width - 1`. The lanes have only `shared` variables in common."""
         span = self._body[0].span
         loads: list[ir.Stmt] = []
@@ -153,7 +169,11 @@ class Lanes:
                 stores.append(ir.Store(stream.array, at, var))
         kept: dict[ir.Expr, ir.Expr] = {var: var for var in shared}
         bodies = (
-            with_fresh_variables(_use_variables(self._body, held[lane]), names, kept | {v: v for v in held[lane].values()} | {self._position: op("add", first, lane)})
+            with_fresh_variables(
+                _use_variables(self._body, held[lane]),
+                names,
+                kept | {v: v for v in held[lane].values()} | {self._position: op("add", first, lane)},
+            )
             for lane in range(width)
         )
         return (*loads, *itertools.chain.from_iterable(bodies), *stores)
@@ -165,7 +185,9 @@ def _use_variables(body: ir.Block, held: dict[tuple[str, Indices], ir.Var]) -> i
             return (ir.Assign(held[stmt.array, stmt.indices], stmt.value, span=stmt.span),)
         return (stmt,)
 
-    return rewrite_block(expand(body, store), lambda e: held.get((e.array, e.args), e) if isinstance(e, ir.Load) else e)
+    return rewrite_block(
+        expand(body, store), lambda e: held.get((e.array, e.args), e) if isinstance(e, ir.Load) else e
+    )
 
 
 def with_owned_runs(kernel: ir.Kernel, widths: dict[str, int]) -> ir.Kernel:

@@ -54,7 +54,12 @@ def drop_identity(node: ir.Op, values: Values) -> ir.Expr | None:
 def merge_constants(node: ir.Op, values: Values) -> ir.Expr | None:
     """(x + a) + b is x + (a + b), if a + b fits."""
     inner, outer = node.args[0], integer_of(node.args[1])
-    if outer is None or not isinstance(inner, ir.Op) or inner.op not in ("add", "sub") or not node.type.is_signed:
+    if (
+        outer is None
+        or not isinstance(inner, ir.Op)
+        or inner.op not in ("add", "sub")
+        or not node.type.is_signed
+    ):
         return None
     if (first := integer_of(inner.args[1])) is None:
         return None
@@ -177,5 +182,7 @@ def undo_conversion(node: ir.Op, values: Values) -> ir.Expr | None:
         return cast(inner, node.type)
     if not isinstance(inner, ir.Op) or inner.op != node.op or inner.args[0].type is not node.type:
         return None
-    lossless = node.op == "bitcast" or (node.type.is_integer and inner.type.is_integer and inner.type.size >= node.type.size)
+    lossless = node.op == "bitcast" or (
+        node.type.is_integer and inner.type.is_integer and inner.type.size >= node.type.size
+    )
     return inner.args[0] if lossless else None

@@ -79,9 +79,18 @@ class _Simplifier:
         var, value = stmt.var, stmt.value
         if var == value:
             return ()
-        if isinstance(value, ir.Literal | ir.Var) and self._values.is_single(var) and self._values.is_stable(value):
+        if (
+            isinstance(value, ir.Literal | ir.Var)
+            and self._values.is_single(var)
+            and self._values.is_stable(value)
+        ):
             self._copies[var] = value
-            if isinstance(value, ir.Var) and is_temporary(value) and not is_temporary(var) and value not in self._params:
+            if (
+                isinstance(value, ir.Var)
+                and is_temporary(value)
+                and not is_temporary(var)
+                and value not in self._params
+            ):
                 self.better_names.setdefault(value, var)
             return ()
         self._values.learn(stmt)

@@ -28,11 +28,17 @@ def specialize(kernel: ir.Kernel, layouts: Sequence[ir.Layout], same_as: Sequenc
         name = getattr(node, "array", None)
         return replace(node, array=renames[name]) if renames.get(name or "", name) != name else node
 
-    body = expand(rewrite_block(kernel.body, rename), lambda stmt: (rename(stmt),)) if renames else kernel.body
+    body = (
+        expand(rewrite_block(kernel.body, rename), lambda stmt: (rename(stmt),)) if renames else kernel.body
+    )
     used = read_arrays(body) | written_arrays(body)
-    sharers = Counter(layout.alias_group for array, layout in zip(arrays, layouts, strict=True) if array.name in used)
+    sharers = Counter(
+        layout.alias_group for array, layout in zip(arrays, layouts, strict=True) if array.name in used
+    )
     described = {
-        array.name: replace(array, layout=layout if sharers[layout.alias_group] > 1 else replace(layout, alias_group=0))
+        array.name: replace(
+            array, layout=layout if sharers[layout.alias_group] > 1 else replace(layout, alias_group=0)
+        )
         for array, layout in zip(arrays, layouts, strict=True)
     }
     params = tuple(described[p.name] if isinstance(p, ir.ArrayDecl) else p for p in kernel.params)

@@ -47,7 +47,9 @@ def _coalesce(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
     if not renames:
         return body
     body = substitute_block(body, renames)
-    return expand(body, lambda stmt: () if isinstance(stmt, ir.Assign) and stmt.var == stmt.value else (stmt,))
+    return expand(
+        body, lambda stmt: () if isinstance(stmt, ir.Assign) and stmt.var == stmt.value else (stmt,)
+    )
 
 
 def _forward(block: ir.Block, assigned: Counter[ir.Var], reads: Counter[ir.Var]) -> ir.Block:

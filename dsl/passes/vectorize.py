@@ -59,7 +59,12 @@ class _Vectorizer:
         last_write: dict[object, int] = {}
         last_boundary = -1
         for position, stmt in enumerate(block):
-            for node in (n for operand in operands(stmt) if not isinstance(stmt, ir.While) for n in certain_nodes(operand)):
+            for node in (
+                n
+                for operand in operands(stmt)
+                if not isinstance(stmt, ir.While)
+                for n in certain_nodes(operand)
+            ):
                 if isinstance(node, ir.Load) and (form := self._form(node.array, node.args[0])):
                     epoch = max(last_boundary, last_write.get(self._memory_of(node.array), -1))
                     groups[node.array, form.terms, epoch][form.constant].append((position, node.args[0]))
@@ -72,10 +77,14 @@ class _Vectorizer:
         for (array, terms, _), group in groups.items():
             type = self._arrays[array].element.computed
             for run in self._runs(array, terms, group):
-                results = tuple(self._names.var(f"~{hint_of(array)}_{lane}", type) for lane in range(len(run)))
+                results = tuple(
+                    self._names.var(f"~{hint_of(array)}_{lane}", type) for lane in range(len(run))
+                )
                 earliest = min(run, key=lambda constant: group[constant][0][0])  # noqa: B023
                 first, index = group[earliest][0]
-                before[first].append(ir.LoadRun(results, array, _minus(index, earliest - run.start), span=block[first].span))
+                before[first].append(
+                    ir.LoadRun(results, array, _minus(index, earliest - run.start), span=block[first].span)
+                )
                 for var, constant in zip(results, run, strict=True):
                     for position, index in group[constant]:
                         loaded[position][ir.Load(array, (index,), type)] = var
@@ -89,7 +98,9 @@ class _Vectorizer:
         finished: list[tuple[str, _Terms, dict[int, int]]] = []
         open_groups: dict[object, tuple[str, _Terms, dict[int, int]]] = {}
         for position, stmt in enumerate(block):
-            for memory in list(open_groups) if _is_boundary(stmt) else map(self._memory_of, read_arrays((stmt,))):
+            for memory in (
+                list(open_groups) if _is_boundary(stmt) else map(self._memory_of, read_arrays((stmt,)))
+            ):
                 open_groups.pop(memory, None)
             if isinstance(stmt, WRITES):
                 memory = self._memory_of(stmt.array)

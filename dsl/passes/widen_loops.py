@@ -53,10 +53,14 @@ def widen_loops(kernel: ir.Kernel) -> ir.Kernel:
         first, rest, carried = names.var(stmt.var.name), names.var(stmt.var.name), finder.carried(stmt)
         whole = op("bitand", op("max", stmt.stop, 0), -width)
         body = lanes[stmt.var].widen(first, width, names, carried)
-        yield ir.For(first, op("mul", stmt.start, width), whole, op("mul", stmt.step, width), body, span=stmt.span)
+        yield ir.For(
+            first, op("mul", stmt.start, width), whole, op("mul", stmt.step, width), body, span=stmt.span
+        )
         # One thread takes what is left, as it lies in a single vector.
         tail = with_fresh_variables(stmt.body, names, {var: var for var in carried} | {stmt.var: rest})
-        yield ir.If(op("eq", stmt.start, 0), (ir.For(rest, whole, stmt.stop, literal(1), tail),), span=stmt.span)
+        yield ir.If(
+            op("eq", stmt.start, 0), (ir.For(rest, whole, stmt.stop, literal(1), tail),), span=stmt.span
+        )
 
     kernel = with_owned_runs(kernel, {stream.array: width for _, stream in streams if stream.is_written})
     return simplify(replace(kernel, body=expand(kernel.body, rule)))
@@ -69,7 +73,9 @@ class _Finder:
         self._kernel, self.values, self._uniformity = kernel, Values.of(kernel), Uniformity(kernel)
         self._mentions = assignment_counts(kernel.body) + read_counts(kernel.body)
         self._partial_results = _partial_results(kernel.body)
-        self.loops = [stmt for stmt in statements(kernel.body) if isinstance(stmt, ir.For) and self._qualifies(stmt)]
+        self.loops = [
+            stmt for stmt in statements(kernel.body) if isinstance(stmt, ir.For) and self._qualifies(stmt)
+        ]
 
     def carried(self, loop: ir.For) -> frozenset[ir.Var]:
         """The variables that the body assigns and that also occur outside it."""
@@ -103,7 +109,10 @@ class _Finder:
             for array, indices, _ in accesses_in(loop.body):
                 if array in changing:
                     in_loops[array] += 1
-                    if not _only_last_is(indices, loop, self.values) or stops.setdefault(array, loop.stop) != loop.stop:
+                    if (
+                        not _only_last_is(indices, loop, self.values)
+                        or stops.setdefault(array, loop.stop) != loop.stop
+                    ):
                         return False
         return all(everywhere[array] == count for array, count in in_loops.items())
 
@@ -126,7 +135,11 @@ def _partial_results(body: ir.Block) -> set[ir.Var]:
             inner = (s for s in statements(stmt.body) if isinstance(s, ir.Assign))
             overwritten_in_loop.update(s.var for s in inner if not _reduction_of(s.value, s.var))
     reads = read_counts(body)
-    reduced = {var for (var, name), count in uses.items() if name != "broadcast" and isinstance(var, ir.Var) and count == reads[var]}
+    reduced = {
+        var
+        for (var, name), count in uses.items()
+        if name != "broadcast" and isinstance(var, ir.Var) and count == reads[var]
+    }
     return reduced - overwritten_in_loop
 
 
@@ -136,4 +149,6 @@ def _reduction_of(value: ir.Expr, running: ir.Var) -> str | None:
         return None
     reduction, positions = _ACCUMULATING[value.op]
     candidates = (value.args[position] for position in positions)
-    return reduction if any(c == running or _reduction_of(c, running) == reduction for c in candidates) else None
+    return (
+        reduction if any(c == running or _reduction_of(c, running) == reduction for c in candidates) else None
+    )

@@ -30,31 +30,41 @@ def run_kernel(
     fail: Callable[[ir.Fail], None],
     checked: bool = False,
 ) -> None:
-    values = {var.name: var.type.dtype.type(value) for var, value in zip(kernel.scalars, scalars, strict=True)}
+    values = {
+        var.name: var.type.dtype.type(value) for var, value in zip(kernel.scalars, scalars, strict=True)
+    }
     for batch in batches(kernel, grid):
         Machine(kernel, batch, arrays, fail, debug=checked).run(values)
 
 
 def memory_of(decl: ir.ArrayDecl, array: DeviceArray) -> Memory:
     spec = array._spec
-    return Memory(decl, array._buffer.handle.view(spec.dtype), np.int64(spec.offset), spec.shape, spec.strides)
+    return Memory(
+        decl, array._buffer.handle.view(spec.dtype), np.int64(spec.offset), spec.shape, spec.strides
+    )
 
 
 class Interpreter(Device):
     backend = "interpreter"
 
     def __init__(self) -> None:
-        super().__init__("NumPy interpreter", "cpu", Limits(MAX_BLOCK, MAX_SHARED_BYTES, sys.maxsize, WIDE_TYPES), None)
+        super().__init__(
+            "NumPy interpreter", "cpu", Limits(MAX_BLOCK, MAX_SHARED_BYTES, sys.maxsize, WIDE_TYPES), None
+        )
 
     def plan(self, kernel: ir.Kernel, signature: Signature, grid: Grid, checked: bool) -> Plan:
         decls = [param for param in kernel.params if isinstance(param, ir.ArrayDecl)]
 
         def fail(stmt: ir.Fail) -> None:
-            self.record_failure(stmt.error, stmt.message, kernel.name, f"{stmt.span.file_name}:{stmt.span.line}")
+            self.record_failure(
+                stmt.error, stmt.message, kernel.name, f"{stmt.span.file_name}:{stmt.span.line}"
+            )
 
         def run(arrays: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
             memory = {decl.name: memory_of(decl, array) for decl, array in zip(decls, arrays, strict=True)}
-            run_kernel(kernel, memory, scalar_values(kernel.name, signature.scalars, scalars), grid, fail, checked)
+            run_kernel(
+                kernel, memory, scalar_values(kernel.name, signature.scalars, scalars), grid, fail, checked
+            )
 
         return run
 

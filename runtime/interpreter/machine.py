@@ -79,7 +79,9 @@ class Machine:
     def _allocate(self, array: ir.ArrayDecl) -> Memory:
         shape = tuple(extent or 0 for extent in array.shape)
         owners = self.batch.block_of if array.space == "shared" else np.arange(self.batch.count)
-        data = np.full(array.static_bytes * (owners[-1] + 1), _UNWRITTEN_BYTE, np.uint8).view(array.element.dtype)
+        data = np.full(array.static_bytes * (owners[-1] + 1), _UNWRITTEN_BYTE, np.uint8).view(
+            array.element.dtype
+        )
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Memory(array, data, owners * math.prod(shape), shape, strides)
 
@@ -140,14 +142,18 @@ class Machine:
 
     def _call(self, name: str, args: Sequence[Any], mask: Mask) -> list[Any]:
         function, caller, span = self._functions[name], self._frame, self.span
-        self._frame = frame = _Frame({param.name: arg for param, arg in zip(function.params, args, strict=True)})
+        self._frame = frame = _Frame(
+            {param.name: arg for param, arg in zip(function.params, args, strict=True)}
+        )
         self._block(function.body, mask)
         self._frame, self.span = caller, span
         return [frame.variables[str(position)] for position in range(len(function.results))]
 
     def _assign(self, name: str, value: Any, mask: Mask) -> None:
         variables = self._frame.variables
-        variables[name] = value if mask is None or name not in variables else np.where(mask, value, variables[name])
+        variables[name] = (
+            value if mask is None or name not in variables else np.where(mask, value, variables[name])
+        )
 
     def _block(self, block: ir.Block, mask: Mask) -> Mask:
         """Returns the threads that reach the end."""
@@ -219,7 +225,9 @@ class Machine:
         match stmt:
             case ir.Store():
                 value = self.evaluate(stmt.value, mask)
-                self.store(self.memory[stmt.array], self._address(stmt.array, stmt.indices, mask), value, mask)
+                self.store(
+                    self.memory[stmt.array], self._address(stmt.array, stmt.indices, mask), value, mask
+                )
             case ir.LoadRun():
                 address = self._address(stmt.array, (stmt.index,), mask, len(stmt.results))
                 for offset, var in enumerate(stmt.results):

@@ -68,7 +68,9 @@ class Memory:
         reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
         low, high = self.start + sum(min(0, r) for r in reach), self.start + sum(max(0, r) for r in reach)
         if (thread := first_active((address < low) | (address + count - 1 > high), mask)) is not None:
-            raise Fault(IndexError, f"offset {of_thread(index, thread)} is outside '{self.decl.name}'", thread)
+            raise Fault(
+                IndexError, f"offset {of_thread(index, thread)} is outside '{self.decl.name}'", thread
+            )
         if (thread := first_active(address % count != 0, mask)) is not None:
             raise Fault(IndexError, f"a run of {count} in '{self.decl.name}' is not aligned", thread)
         return address if mask is None else np.where(mask, address, 0)
@@ -82,7 +84,9 @@ class Memory:
             address, values = address[mask], values[mask]
         self.data[address] = values.astype(self.data.dtype, copy=False)
 
-    def atomic(self, op: str, address: Any, args: Sequence[Any], running: NDArray[np.intp], count: int) -> Any:
+    def atomic(
+        self, op: str, address: Any, args: Sequence[Any], running: NDArray[np.intp], count: int
+    ) -> Any:
         """Apply an atomic for each of the `running` threads in turn. Returns the old values, for all threads."""
         addresses, *operands = (np.broadcast_to(values, count)[running] for values in (address, *args))
         order = np.argsort(addresses, kind="stable")
