@@ -53,13 +53,19 @@ class StatusWord:
 
 
 class Device(abc.ABC):
-    """A place to run kernels. In a `with` block it is where new arrays go and NumPy arguments are taken."""
+    """A place to run kernels. In a `with` block it is where new arrays go and NumPy arguments are taken.
+
+    Work runs in the order in which it was queued, from whichever thread. `upload`, `clear` and `copy` may
+    also overwrite the bytes up to the next multiple of 4, which every buffer has.
+    """
 
     backend: str
 
     def __init__(self, name: str, kind: Kind, limits: Limits, target: Target | None) -> None:
         self.name, self.kind, self.limits, self.target = name, kind, limits, target
         self.index = 0
+        # Whether it was opened by the process that this one forked from, and so can't be used.
+        self.inherited = False
         self.pool = Pool(self)
         self.programs: dict[tuple[str, str], Program] = {}
         self.unread_status: dict[StatusWord, None] = {}

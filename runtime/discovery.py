@@ -101,4 +101,5 @@ def synchronize() -> None:
     """Wait for every launch so far, and raise the first error that one of them recorded."""
     for found in list(_found.values()):
         for one in found:
-            one.synchronize()
+            if not one.inherited:
+                one.synchronize()

@@ -1,0 +1,3 @@
+"""WebGPU, through wgpu."""
+
+from .adapters import discover as discover
