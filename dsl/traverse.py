@@ -1,7 +1,8 @@
-"""Walking and rebuilding IR."""
+"""Walking and rebuilding IR. A node in which nothing changes is kept, not copied."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,18 +14,22 @@ ExprMap = Callable[[ir.Expr], ir.Expr]
 _BRANCHES = (ir.Op, ir.Load, ir.Call)
 
 
+def _same_items(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
 def children(expr: ir.Expr) -> tuple[ir.Expr, ...]:
     return expr.args if isinstance(expr, _BRANCHES) else ()
 
 
 def with_children(expr: ir.Expr, args: tuple[ir.Expr, ...]) -> ir.Expr:
+    if not isinstance(expr, _BRANCHES) or _same_items(args, expr.args):
+        return expr
     if isinstance(expr, ir.Op):
         return ir.Op(expr.op, args, expr.type)
     if isinstance(expr, ir.Load):
         return ir.Load(expr.array, args, expr.type)
-    if isinstance(expr, ir.Call):
-        return ir.Call(expr.function, args, expr.type)
-    return expr
+    return ir.Call(expr.function, args, expr.type)
 
 
 def subexpressions(*roots: ir.Expr) -> Iterator[ir.Expr]:
@@ -46,7 +51,9 @@ def rewrite(expr: ir.Expr, rule: ExprMap) -> ir.Expr:
 
 def substitute(expr: ir.Expr, replacements: Mapping[ir.Expr, ir.Expr]) -> ir.Expr:
     """Replace leaves."""
-    return rewrite(expr, lambda node: node if isinstance(node, _BRANCHES) else replacements.get(node, node))
+    if isinstance(expr, _BRANCHES):
+        return with_children(expr, tuple([substitute(arg, replacements) for arg in expr.args]))
+    return replacements.get(expr, expr)
 
 
 def _gather(stmt: ir.Stmt, fields: tuple[str, ...]) -> list[Any]:
@@ -57,14 +64,23 @@ def _gather(stmt: ir.Stmt, fields: tuple[str, ...]) -> list[Any]:
     return found
 
 
+def _changed(stmt: _Stmt, changes: dict[str, Any]) -> _Stmt:
+    """`dataclasses.replace`, but quicker."""
+    fields: tuple[str, ...] = stmt.__match_args__
+    values = [changes[name] if name in changes else getattr(stmt, name) for name in fields]
+    return type(stmt)(*values, span=stmt.span)
+
+
 def _map_fields(stmt: _Stmt, fields: tuple[str, ...], function: Callable[[Any], Any]) -> _Stmt:
     changes = {}
     for name in fields:
-        value = getattr(stmt, name)
-        changes[name] = (
-            tuple([function(item) for item in value]) if isinstance(value, tuple) else function(value)
-        )
-    return replace(stmt, **changes) if changes else stmt
+        old = getattr(stmt, name)
+        if isinstance(old, tuple):
+            if not _same_items(items := tuple([function(item) for item in old]), old):
+                changes[name] = items
+        elif (new := function(old)) is not old:
+            changes[name] = new
+    return _changed(stmt, changes) if changes else stmt
 
 
 def operands(stmt: ir.Stmt) -> list[ir.Expr]:
@@ -90,8 +106,12 @@ def map_targets(stmt: _Stmt, function: Callable[[ir.Var], ir.Expr]) -> _Stmt:
 
 
 def map_blocks(stmt: _Stmt, function: Callable[[ir.Block], ir.Block]) -> _Stmt:
-    changes: dict[str, Any] = {name: function(getattr(stmt, name)) for name in stmt.BLOCKS}
-    return replace(stmt, **changes) if changes else stmt
+    changes = {}
+    for name in stmt.BLOCKS:
+        old = getattr(stmt, name)
+        if not _same_items(new := function(old), old):
+            changes[name] = new
+    return _changed(stmt, changes) if changes else stmt
 
 
 def statements(block: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
@@ -100,8 +120,9 @@ def statements(block: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
     while pending:
         stmt = pending.pop()
         yield stmt
-        for name in reversed(stmt.BLOCKS):
-            pending.extend(reversed(getattr(stmt, name)))
+        if stmt.BLOCKS:
+            for name in reversed(stmt.BLOCKS):
+                pending.extend(reversed(getattr(stmt, name)))
 
 
 def expressions(block: Iterable[ir.Stmt]) -> Iterator[ir.Expr]:
@@ -116,7 +137,10 @@ def contains(block: Iterable[ir.Stmt], *kinds: type[ir.Stmt]) -> bool:
 
 def expand(block: ir.Block, rule: Callable[[ir.Stmt], Iterable[ir.Stmt]]) -> ir.Block:
     """Replace each statement by what `rule` gives for it, inner statements first."""
-    return tuple(new for stmt in block for new in rule(map_blocks(stmt, lambda inner: expand(inner, rule))))
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        result += rule(map_blocks(stmt, lambda inner: expand(inner, rule)) if stmt.BLOCKS else stmt)
+    return tuple(result)
 
 
 def rewrite_block(block: ir.Block, rule: ExprMap) -> ir.Block:

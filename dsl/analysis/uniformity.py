@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 from .. import ir
@@ -27,13 +29,44 @@ _QUERY_LEVELS = {
     "subgroup_size": Level.BLOCK,
     "subgroup_id": Level.SUBGROUP,
 }
-# A level of control flow, and the branch or jump that raised it.
-_Control = tuple[Level, Span]
-_TOGETHER: _Control = (Level.BLOCK, NOWHERE)
 
 
-def _worse(a: _Control, b: _Control) -> _Control:
-    return b if b[0] > a[0] else a
+class _Node:
+    """A variable, a condition or a point in the code. It varies as much as the worst of its sources."""
+
+    __slots__ = ("level", "sources", "span", "users")
+
+    def __init__(self, *sources: _Node, span: Span | None = None) -> None:
+        # Only a condition has a span.
+        self.level, self.span = Level.BLOCK, span
+        self.sources: list[_Node] = []
+        self.users: list[_Node] = []
+        self.depend_on(sources)
+
+    def depend_on(self, sources: Iterable[_Node]) -> None:
+        for source in sources:
+            self.sources.append(source)
+            source.users.append(self)
+            self.raise_to(source.level)
+
+    def raise_to(self, level: Level) -> None:
+        """A node rises twice at most, so the whole analysis takes linear time."""
+        pending = [self]
+        while pending:
+            if (node := pending.pop()).level < level:
+                node.level = level
+                pending += node.users
+
+    def cause(self) -> Span:
+        """The first condition that gives this point its level."""
+        pending, seen = [self], set()
+        while pending:
+            if (node := pending.pop()).level == self.level and node not in seen:
+                if node.span is not None:
+                    return node.span
+                seen.add(node)
+                pending += reversed(node.sources)
+        return NOWHERE
 
 
 class Uniformity:
@@ -46,32 +79,34 @@ class Uniformity:
         self._kernel, self._trust_collectives = kernel, trust_collectives
         self._values = Values.of(kernel)
         self._changing = changing_arrays(kernel) | {array.name for array in kernel.scratch}
-        self._levels: dict[ir.Var, Level] = {}
-        self._control: dict[int, _Control] = {}
-        self._loop_control: dict[int, _Control] = {}
-        self._changed = True
-        while self._changed:
-            self._changed = False
-            self._visit(kernel.body, _TOGETHER)
+        self._fixed = {level: _Node() for level in Level}
+        for level, node in self._fixed.items():
+            node.raise_to(level)
+        self._variables: defaultdict[ir.Var, _Node] = defaultdict(_Node)
+        # By identity. One statement may stand in several places.
+        self._control: defaultdict[int, _Node] = defaultdict(_Node)
+        self._visit(kernel.body, _Node())
 
     def of(self, *exprs: ir.Expr) -> Level:
-        return max(map(self._of_one, exprs), default=Level.BLOCK)
+        return max((node.level for node in self._sources(exprs)), default=Level.BLOCK)
 
     def control(self, stmt: ir.Stmt) -> Level:
-        return self._control[id(stmt)][0]
+        if id(stmt) not in self._control:
+            raise KeyError("the statement is not one of the kernel's")
+        return self._control[id(stmt)].level
 
     def first_violation(self) -> CompileError | None:
         """The error for the first barrier or collective that not all of its threads reach together."""
         for stmt in statements(self._kernel.body):
             if not isinstance(stmt, ir.Barrier | ir.Collective):
                 continue
-            level, cause = self._control[id(stmt)]
+            point = self._control[id(stmt)]
             scope = stmt.scope if isinstance(stmt, ir.Collective) else "block"
             what = f"ff.{scope}_{stmt.op}" if isinstance(stmt, ir.Collective) else "ff.barrier"
-            if level > (Level.BLOCK if scope == "block" else Level.SUBGROUP):
+            if point.level > (Level.BLOCK if scope == "block" else Level.SUBGROUP):
                 return CompileError(
                     f"{what} must be reached by every thread of the {scope} together, "
-                    f"but threads may part ways at line {cause.line}",
+                    f"but threads may part ways at line {point.cause().line}",
                     stmt.span,
                     "move it out of that branch or loop, or replace an early exit by an `if` around the work",
                 )
@@ -83,16 +118,19 @@ class Uniformity:
                 )
         return None
 
-    def _of_one(self, expr: ir.Expr) -> Level:
-        if isinstance(expr, ir.Var):
-            return self._levels.get(expr, Level.BLOCK)
-        if isinstance(expr, ir.Query):
-            return _QUERY_LEVELS.get(expr.what, Level.THREAD)
-        if isinstance(expr, ir.Load) and expr.array in self._changing:
-            return Level.THREAD
-        if isinstance(expr, ir.Op) and self._selects_subgroups(expr):
-            return Level.SUBGROUP
-        return self.of(*children(expr))
+    def _sources(self, exprs: Iterable[ir.Expr]) -> Iterator[_Node]:
+        pending = list(exprs)
+        while pending:
+            if isinstance(expr := pending.pop(), ir.Var):
+                yield self._variables[expr]
+            elif isinstance(expr, ir.Query):
+                yield self._fixed[_QUERY_LEVELS.get(expr.what, Level.THREAD)]
+            elif isinstance(expr, ir.Load) and expr.array in self._changing:
+                yield self._fixed[Level.THREAD]
+            elif isinstance(expr, ir.Op) and self._selects_subgroups(expr):
+                yield self._fixed[Level.SUBGROUP]
+            else:
+                pending += children(expr)
 
     def _selects_subgroups(self, node: ir.Op) -> bool:
         """Whether this is `thread_id // width` or the like, for a width that holds whole subgroups."""
@@ -108,46 +146,42 @@ class Uniformity:
             return number is not None and number >= MAX_SUBGROUP.bit_length() - 1
         return right == ir.Query("subgroup_size") or (number is not None and number % MAX_SUBGROUP == 0)
 
-    def _result_level(self, stmt: ir.Stmt) -> Level:
+    def _result_sources(self, stmt: ir.Stmt) -> Iterable[_Node]:
         if isinstance(stmt, ir.Collective):
             if stmt.op == "scan" or not self._trust_collectives:
-                return Level.THREAD
-            if stmt.op == "shuffle":
-                return max(Level.SUBGROUP, self.of(stmt.args[-1]))
-            return Level.BLOCK if stmt.scope == "block" else Level.SUBGROUP
+                return (self._fixed[Level.THREAD],)
+            lane = self._sources(stmt.args[-1:] if stmt.op == "shuffle" else ())
+            return () if stmt.scope == "block" else (self._fixed[Level.SUBGROUP], *lane)
         if isinstance(stmt, ir.Atomic) or (isinstance(stmt, ir.LoadRun) and stmt.array in self._changing):
-            return Level.THREAD
-        return self.of(*operands(stmt))
+            return (self._fixed[Level.THREAD],)
+        return self._sources(operands(stmt))
 
-    def _visit(self, block: ir.Block, control: _Control) -> tuple[_Control, _Control]:
-        """Returns the levels at which threads leave the block: by a loop jump, and by returning."""
-        jumps = returns = _TOGETHER
+    def _visit(self, block: ir.Block, control: _Node) -> tuple[list[_Node], list[_Node]]:
+        """Returns the points at which threads leave the block: by a loop jump, and by returning."""
+        jumps: list[_Node] = []
+        returns: list[_Node] = []
         for stmt in block:
-            self._control[id(stmt)] = _worse(control, self._control.get(id(stmt), _TOGETHER))
+            self._control[id(stmt)].depend_on((control,))
             for var in targets(stmt):
-                level = max(control[0], self._result_level(stmt))
-                if level > self._levels.get(var, Level.BLOCK):
-                    self._levels[var], self._changed = level, True
+                self._variables[var].depend_on((control, *self._result_sources(stmt)))
             if isinstance(stmt, ir.Return):
-                returns = _worse(returns, control)
+                returns.append(control)
             elif isinstance(stmt, ir.Break | ir.Continue):
-                jumps = _worse(jumps, control)
+                jumps.append(control)
             elif stmt.BLOCKS:
                 inner_jumps, inner_returns = self._visit_nested(stmt, control)
-                jumps, returns = _worse(jumps, inner_jumps), _worse(returns, inner_returns)
-                control = _worse(control, _worse(jumps, returns))
+                jumps += inner_jumps
+                returns += inner_returns
+                control = _Node(control, *inner_jumps, *inner_returns)
         return jumps, returns
 
-    def _visit_nested(self, stmt: ir.Stmt, control: _Control) -> tuple[_Control, _Control]:
-        inner = _worse(control, (self.of(*operands(stmt)), stmt.span))
-        inner = _worse(inner, self._loop_control.get(id(stmt), _TOGETHER))
-        jumps = returns = _TOGETHER
-        for body in blocks(stmt):
-            body_jumps, body_returns = self._visit(body, inner)
-            jumps, returns = _worse(jumps, body_jumps), _worse(returns, body_returns)
+    def _visit_nested(self, stmt: ir.Stmt, control: _Node) -> tuple[list[_Node], list[_Node]]:
+        inner = _Node(control, _Node(*self._sources(operands(stmt)), span=stmt.span))
+        sides = [self._visit(body, inner) for body in blocks(stmt)]
+        jumps = [point for points, _ in sides for point in points]
+        returns = [point for _, points in sides for point in points]
         if not isinstance(stmt, LOOPS):
             return jumps, returns
         # Threads that leave one pass are missing from all of the next.
-        if (leaving := _worse(jumps, returns))[0] > inner[0]:
-            self._loop_control[id(stmt)], self._changed = leaving, True
-        return _TOGETHER, returns
+        inner.depend_on((*jumps, *returns))
+        return [], returns

@@ -144,7 +144,7 @@ class Values:
             return Range(0, MAX_EXTENT, 16 // array.element.size if layout.aligned else 1)
         last = not array.any_rank and axis == len(array.shape) - 1
         if dimension.what == "stride":
-            return Range(-MAX_EXTENT, MAX_EXTENT, 1 if last else layout.row_multiple)
+            return Range(-MAX_EXTENT, MAX_EXTENT, 1 if last or array.any_rank else layout.row_multiple)
         return Range(0, layout.row_bound or MAX_EXTENT, layout.row_multiple) if last else Range(0, MAX_EXTENT)
 
     def _op_range(self, node: ir.Op) -> Range | None:

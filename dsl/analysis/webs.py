@@ -7,12 +7,23 @@ that ignore the order of statements nearly as sharp as they would be on SSA form
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from .. import ir
 from ..build import Names, hint_of
 from ..errors import CompileError, Span
-from ..traverse import blocks, map_operands, map_targets, rewrite, substitute_block
+from ..traverse import (
+    blocks,
+    map_operands,
+    map_targets,
+    operands,
+    rewrite,
+    statements,
+    subexpressions,
+    substitute_block,
+    targets,
+)
 from .usage import EXITS, assignment_counts, is_endless
 
 _UNASSIGNED = 0
@@ -20,23 +31,35 @@ _UNASSIGNED = 0
 _Latest = ChainMap[ir.Var, int]
 
 
-def rename_webs(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
+def rename_webs(body: ir.Block, params: tuple[ir.Var, ...], reserved: Iterable[str] = ()) -> ir.Block:
     """The body with one variable for each web, and without unreachable statements.
 
-    Raises CompileError if a variable may be read before it is assigned.
+    A variable's first web keeps its name. The others avoid the `reserved` names, and those of the arrays and
+    functions that the body uses. Raises CompileError if a variable may be read before it is assigned.
     """
     tracer = _Tracer()
     latest: _Latest = ChainMap({param: tracer.define() for param in params})
     numbered, _ = tracer.block(body, latest)
     roots = tracer.join_webs()
-    names = Names(param.name for param in params)
     web_vars = {roots[number]: param for number, param in enumerate(params, start=1)}
+    named, names = {param.name for param in params}, None
     renames: dict[ir.Expr, ir.Expr] = {}
     for number, var in tracer.mentioned.items():
         if roots[number] not in web_vars:
-            web_vars[roots[number]] = names.var(var.name, var.type)
+            if var.name in named:
+                names = names or Names((*reserved, *_names_in(body), *(param.name for param in params)))
+                var = names.var(var.name, var.type)
+            web_vars[roots[number]] = var
+            named.add(var.name)
         renames[ir.Var(str(number), var.type)] = web_vars[roots[number]]
     return substitute_block(numbered, renames)
+
+
+def _names_in(body: ir.Block) -> Iterator[str]:
+    for stmt in statements(body):
+        yield from (var.name for var in targets(stmt))
+        for node in (stmt, *subexpressions(*operands(stmt))):
+            yield from filter(None, (getattr(node, field, "") for field in ("array", "function", "combiner")))
 
 
 class _Tracer:
