@@ -9,7 +9,7 @@ import numpy as np
 
 from . import ir, ops
 from .traverse import statements, targets
-from .types import BOOL, I32, Type
+from .types import BOOL, I32, U32, Type
 
 TRUE, FALSE = ir.Literal(True, BOOL), ir.Literal(False, BOOL)
 _NEGATED = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
@@ -30,9 +30,10 @@ def integer_of(expr: ir.Expr) -> int | None:
 
 def fold(node: ir.Op) -> ir.Expr:
     """The literal that an operation on literals gives; otherwise the operation."""
-    values = [arg.type.dtype.type(arg.value) for arg in node.args if isinstance(arg, ir.Literal)]
-    if len(values) < len(node.args) or node.op not in ops.OPS:
+    literals = [arg for arg in node.args if isinstance(arg, ir.Literal)]
+    if len(literals) < len(node.args) or node.op not in ops.OPS:
         return node
+    values = [arg.type.dtype.type(arg.value) for arg in literals]
     with np.errstate(all="ignore"):
         value = ops.evaluate(node.op, values, node.type).item()
     # A literal can't hold a NaN's sign or payload, which a bitcast has to keep.
@@ -81,6 +82,11 @@ def product(factors: Iterable[ir.Expr]) -> ir.Expr:
 def extent_of(array: ir.ArrayDecl, axis: int) -> ir.Expr:
     known = array.shape[axis]
     return ir.Dimension("extent", array.name, axis) if known is None else literal(known)
+
+
+def is_inside(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    """`0 <= index < extent`, in a form that range analysis keeps even if `index` has overflowed."""
+    return op("lt", cast(index, U32), cast(extent, U32))
 
 
 def counted_loop(var: ir.Var, count: int, body: Iterable[ir.Stmt], unroll: bool = False) -> ir.For:

@@ -15,7 +15,8 @@ from .debug import resolve_debug
 from .flatten import flatten
 from .hoist import hoist_invariants
 from .hold import hold_in_registers
-from .simplify import simplify
+from .simplify import follow_copies, simplify
+from .tidy import tidy
 from .unroll import unroll
 from .vectorize import vectorize
 from .widen_loops import widen_loops
@@ -51,6 +52,7 @@ def pipeline(options: Options) -> dict[str, Pass]:
         "vectorize": vectorize,
         "common_subexpressions": reuse_common_subexpressions,
         "hoist": hoist_invariants,
+        "tidy": lambda kernel: tidy(remove_dead_code(follow_copies(kernel))),
     }
     return {name: step for name, step in passes.items() if step is not None}
 

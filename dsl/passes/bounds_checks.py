@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..analysis.usage import reads_memory
-from ..build import TRUE, Names, all_of, extent_of, hint_of, literal, negate, op
+from ..build import TRUE, Names, all_of, extent_of, hint_of, is_inside, literal, negate
 from ..errors import Span
 from ..traverse import children, expand, map_operands, targets, with_children
 
@@ -49,11 +49,8 @@ class _Checker:
         return result
 
     def _guard(self, access: ir.Stmt, name: str, indices: tuple[ir.Expr, ...]) -> ir.If:
-        inside = all_of(
-            test
-            for axis, index in enumerate(indices)
-            for test in (op("ge", index, 0), op("lt", index, extent_of(self._arrays[name], axis)))
-        )
+        array = self._arrays[name]
+        inside = all_of(is_inside(index, extent_of(array, axis)) for axis, index in enumerate(indices))
         message = f"an index into '{hint_of(name).lstrip('~')}' is out of bounds"
         zeros = (ir.Assign(var, literal(0, var.type)) for var in targets(access))
         return ir.If(

@@ -9,11 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import ir
-from ..analysis.usage import LOOPS, assignment_counts, variables_in
+from ..analysis.usage import LOOPS, assignment_counts, variables_in, written_arrays
 from ..analysis.values import Values
 from ..build import FALSE, TRUE, Names, all_of, counted_loop, literal, op
 from ..inlining import remove_returns, with_fresh_variables
-from ..traverse import all_statements, expressions, statements, substitute, substitute_block
+from ..traverse import all_statements, expand, expressions, statements, substitute, substitute_block
 from .lanes import Lanes, Stream, in_outer_terms, with_owned_runs
 from .simplify import simplify_body
 
@@ -33,14 +33,23 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
     position, first = names.var(hint), names.var(hint)
     params = (*kernel.scalars, position)
     body = substitute_block(kernel.body, {own_id: position})
-    unguarded, guards = _peel_guards(body, Values.of(kernel, body, params), position)
+    values = Values.of(kernel, body, params)
+    unguarded, guards = _peel_guards(body, values, position)
     # The copy keeps the names of the simplified body apart from those of the original.
     simple = with_fresh_variables(simplify_body(kernel, unguarded, params), names, {})
     simple = remove_returns(simple, names)
     lanes = Lanes(kernel, Values.of(kernel, simple, params), simple, position)
     width = _CPU_LANES if cpu and lanes.streams else lanes.best_width()
     gathered = [] if cpu else lanes.gathered(width)
-    if width == 1 or not all(_may_write_back(kernel, lanes, stream, position) for stream in gathered):
+    # Threads past the guards run the original body, so that is what says who else touches an array.
+    original, written = Lanes(kernel, values, body, position), written_arrays(body)
+    owned = {s.array for s in gathered if s.array in written and _has_one_owner(kernel, original, s)}
+    is_sure = (
+        lanes.is_always_stored(s) if s.is_written else lanes.is_certain(s)
+        for s in gathered
+        if s.array in written - owned
+    )
+    if width == 1 or not all(is_sure):
         return kernel
 
     last = op("add", first, width - 1)
@@ -57,7 +66,7 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
     partial = substitute_block(remove_returns(body, names), {position: each})
     tail = ir.For(each, first, op("min", op("add", first, width), count), literal(1), partial)
     new_body = ir.Assign(first, op("mul", own_id, width)), ir.If(all_of(conditions), whole, (tail,))
-    kernel = with_owned_runs(kernel, {stream.array: width for stream in gathered if stream.is_written})
+    kernel = with_owned_runs(kernel, dict.fromkeys(owned, width))
     return replace(kernel, body=new_body, lanes=width)
 
 
@@ -74,16 +83,17 @@ def _is_streaming(kernel: ir.Kernel) -> bool:
     )
 
 
-def _may_write_back(kernel: ir.Kernel, lanes: Lanes, stream: Stream, position: ir.Var) -> bool:
-    """A lane that skips its store writes the old value back, which is safe only if no other thread writes there."""
-    if not stream.is_written or lanes.is_always_stored(stream):
-        return True
-    own_ids = [*(ir.Query("global_id", axis) for axis in range(kernel.grid_rank - 1)), position]
-    return list(stream.indices) == own_ids
+def _has_one_owner(kernel: ir.Kernel, original: Lanes, stream: Stream) -> bool:
+    """Whether no other thread touches a thread's run of this stream, even where its lanes skip it."""
+    if (sole := original.sole_stream(stream.array)) is None:
+        return False
+    other_ids = {ir.Query("global_id", axis) for axis in range(kernel.grid_rank - 1)}
+    # Two threads that always stored to one run would have raced as written.
+    return other_ids <= set(stream.indices) or original.is_always_stored(sole)
 
 
 def _peel_guards(body: ir.Block, values: Values, position: ir.Var) -> tuple[ir.Block, list[ir.Expr]]:
-    """The body with outermost tests like `i < n` assumed to hold, and those tests.
+    """The body with tests like `i < n` assumed to hold, and those tests.
 
     If such a test holds for a thread's last position, it holds for all of them.
     """
@@ -97,13 +107,17 @@ def _peel_guards(body: ir.Block, values: Values, position: ir.Var) -> tuple[ir.B
         if test.op in ("lt", "ge", "gt", "le"):
             index, limit = test.args if test.op in ("lt", "ge") else test.args[::-1]
             bound = in_outer_terms(limit, values, inner)
-            if values.resolve(index) == position and bound is not None and _is_plain(bound, position):
-                guards.append(op("lt", position, bound))
+            index = values.resolve(index)
+            is_id = index == position or (isinstance(index, ir.Query) and index.what == "global_id")
+            if is_id and bound is not None and _is_plain(bound, position):
+                guards.append(op("lt", index, bound))
                 return TRUE if test.op in ("lt", "gt") else FALSE
         return test
 
-    peeled = (replace(s, condition=assume(s.condition)) if isinstance(s, ir.If) else s for s in body)
-    return tuple(peeled), guards
+    def rule(stmt: ir.Stmt) -> ir.Block:
+        return (replace(stmt, condition=assume(stmt.condition)) if isinstance(stmt, ir.If) else stmt,)
+
+    return expand(body, rule), guards
 
 
 def _is_plain(bound: ir.Expr, position: ir.Var) -> bool:

@@ -32,7 +32,7 @@ def flatten(kernel: ir.Kernel) -> ir.Kernel:
 
 def _offset(array: ir.ArrayDecl, indices: tuple[ir.Expr, ...]) -> ir.Expr:
     layout = array.layout
-    if array.space != "global" or layout.order == "dense":
+    if array.space != "global" or layout.order == "dense" or not indices:
         offset = indices[0] if indices else literal(0)
         for axis, index in enumerate(indices[1:], start=1):
             offset = op("add", op("mul", offset, extent_of(array, axis)), index)

@@ -1,20 +1,30 @@
 """Keeping a block's row in registers.
 
 Softmax and the norms go over a row two or three times. Loading the first passes' elements once, all
-together, puts many loads in flight and saves reading them again. Passes beyond those run as they were written.
+together, puts many loads in flight and saves reading them again. Later passes run as they were written.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from .. import ir
 from ..analysis.usage import LOOPS, assignment_counts, certain_accesses, changing_arrays, exits_of
 from ..analysis.values import Values
 from ..build import Names, hint_of, integer_of, literal, op
-from ..traverse import contains, map_blocks, rewrite_block, subexpressions, substitute, substitute_block
+from ..traverse import (
+    contains,
+    map_blocks,
+    operands,
+    rewrite_block,
+    statements,
+    subexpressions,
+    substitute,
+    substitute_block,
+    targets,
+)
 from ..types import I32
 from .lanes import in_outer_terms
 
@@ -36,9 +46,13 @@ def hold_in_registers(kernel: ir.Kernel) -> ir.Kernel:
 class _Holder:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel, self._values, self._names = kernel, Values.of(kernel), Names.of_kernel(kernel)
-        self._unchanging = {a.name for a in kernel.params if isinstance(a, ir.ArrayDecl)} - changing_arrays(
-            kernel
-        )
+        arguments = {a.name for a in kernel.params if isinstance(a, ir.ArrayDecl)}
+        self._unchanging = arguments - changing_arrays(kernel)
+        self._row_bounds = {name: array.layout.row_bound for name, array in kernel.arrays.items()}
+        self._by_block: set[ir.Var] = set()
+        for stmt in statements(kernel.body):
+            if self._depends_on_block(*operands(stmt)):
+                self._by_block.update(targets(stmt))
         self._elements = {name: array.element.computed for name, array in kernel.arrays.items()}
         self.arrays: list[ir.ArrayDecl] = []
 
@@ -87,27 +101,36 @@ class _Holder:
                 )
         return found
 
-    def _depends_on_block(self, *indices: ir.Expr) -> bool:
+    def _depends_on_block(self, *exprs: ir.Expr) -> bool:
         """What all blocks read stays in the cache, and is not worth registers."""
-        pending, seen = list(indices), set()
-        while pending:
-            for node in subexpressions(pending.pop()):
-                if isinstance(node, ir.Query) and node.what == "block_id":
-                    return True
-                if isinstance(node, ir.Var) and node in self._values.definitions and node not in seen:
-                    seen.add(node)
-                    pending.append(self._values.definitions[node])
-        return False
+        return any(
+            node in self._by_block if isinstance(node, ir.Var) else node.what == "block_id"
+            for node in subexpressions(*exprs)
+            if isinstance(node, ir.Var | ir.Query)
+        )
+
+    def _passes_needed(self, loop: ir.For, loads: list[ir.Expr]) -> int:
+        """A guess, as the passes beyond it still run: a loop seldom outruns the rows that it reads."""
+        bounds = [
+            self._row_bounds[x.array]
+            for x in loads
+            if isinstance(x, ir.Load) and _COUNTER in subexpressions(x.args[-1])
+        ]
+        stop = min((self._values.range(loop.stop).high, *filter(None, bounds)))
+        return -(-stop // (integer_of(loop.step) or 1))
 
     def _hold(self, loops: dict[int, ir.For]) -> dict[int, ir.Block]:
         loads = {at: found for at, loop in loops.items() if (found := self._streamed_loads(loop))}
         if not loads:
             return {}
-        start = min(loads)
-        wanted = list(dict.fromkeys(loads[start].values()))
+        # Registers go first to what is read again.
+        uses = Counter(form for found in loads.values() for form in set(found.values()))
+        least = min(2, max(uses.values()))
+        start = min(at for at, found in loads.items() if any(uses[form] >= least for form in found.values()))
+        wanted = [form for form in dict.fromkeys(loads[start].values()) if uses[form] >= least]
         users = [at for at in loads if not set(wanted).isdisjoint(loads[at].values())]
         first = loops[start]
-        needed = -(-self._values.range(first.stop).high // (integer_of(first.step) or 1))
+        needed = self._passes_needed(first, wanted)
         budget = _MOST_HELD if needed < 2**10 else _USUALLY_HELD
         passes = min(needed, budget // len(wanted))
         if passes < 1 or (len(users) == 1 and not 1 < needed <= passes):

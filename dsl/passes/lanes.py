@@ -7,20 +7,19 @@ together after them, so that `vectorize` finds whole runs whatever control flow 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from .. import ir
 from ..analysis.usage import assignment_counts, can_speculate, certain_accesses, certain_stores, variables_in
 from ..analysis.values import Values
-from ..build import Names, extent_of, hint_of, op
+from ..build import Names, extent_of, hint_of, is_inside, op
 from ..inlining import with_fresh_variables
 from ..traverse import expand, operands, rewrite_block, statements, subexpressions, substitute
 
 Indices = tuple[ir.Expr, ...]
 VECTOR_BYTES = 16
-_MAX_LANES = 8
 _MAX_INDEX_NODES = 48
 
 
@@ -33,11 +32,15 @@ class Stream:
     indices: Indices
     spellings: frozenset[Indices]
     is_read: bool
-    is_written: bool
+    stores: int
+
+    @property
+    def is_written(self) -> bool:
+        return self.stores > 0
 
 
 def in_outer_terms(expr: ir.Expr, values: Values, inner: set[ir.Var]) -> ir.Expr | None:
-    """`expr` with the `inner` variables replaced by their definitions, if it can be evaluated ahead of them."""
+    """`expr` with the `inner` variables replaced by their definitions, if it can run ahead of them."""
     while needed := variables_in(expr) & inner:
         too_large = next(itertools.islice(subexpressions(expr), _MAX_INDEX_NODES, None), None) is not None
         if too_large or not needed <= values.definitions.keys():
@@ -57,18 +60,17 @@ def accesses_in(body: ir.Block) -> Iterator[tuple[str, Indices, ir.Stmt | None]]
 
 
 class Lanes:
-    """A body's accesses, seen as a function of `position`. The body has no loops and no jumps."""
+    """A body's accesses, seen as a function of `position`. Only one without loops or jumps can widen."""
 
     def __init__(self, kernel: ir.Kernel, values: Values, body: ir.Block, position: ir.Var) -> None:
         self._arrays, self._values, self._body, self._position = kernel.arrays, values, body, position
         self._inner = set(assignment_counts(body))
-        found: defaultdict[tuple[str, Indices | None], list[tuple[Indices, ir.Stmt | None]]] = defaultdict(
-            list
-        )
+        self._certain, self._always_stored = set(certain_accesses(body)), set(certain_stores(body))
+        found: dict[tuple[str, Indices | None], list[tuple[Indices, ir.Stmt | None]]] = defaultdict(list)
         for array, indices, writer in accesses_in(body):
-            found[array, None if isinstance(writer, ir.Atomic) else self._consecutive(array, indices)].append(
-                (indices, writer)
-            )
+            outer = None if isinstance(writer, ir.Atomic) else self._consecutive(array, indices)
+            found[array, outer].append((indices, writer))
+        self._ways_in = Counter(array for array, _ in found)
         self.streams: list[Stream] = []
         # Whether every write can wait in a variable until all lanes have run.
         self.is_regular = True
@@ -77,7 +79,7 @@ class Lanes:
                 continue
             writes = [writer is not None for _, writer in uses]
             self.streams.append(
-                Stream(array, outer, frozenset(i for i, _ in uses), not all(writes), any(writes))
+                Stream(array, outer, frozenset(i for i, _ in uses), not all(writes), sum(writes))
             )
             others = [other for key, other in found.items() if key[0] == array and other is not uses]
             if others and (any(writes) or any(writer for other in others for _, writer in other)):
@@ -101,7 +103,7 @@ class Lanes:
             return 1
         sizes = [self._arrays[stream.array].element.size for stream in self.streams]
         # Narrow elements fill at least a word, so that no two threads share one.
-        width = min(_MAX_LANES, max(VECTOR_BYTES // max(sizes), 4 // min(sizes)))
+        width = max(VECTOR_BYTES // max(sizes), 4 // min(sizes))
         while width > 1 and not self._suits(width):
             width //= 2
         return width
@@ -128,25 +130,34 @@ class Lanes:
     def gathered(self, width: int) -> list[Stream]:
         return [stream for stream in self.streams if self._is_aligned(stream, width)]
 
+    def sole_stream(self, array: str) -> Stream | None:
+        """The stream that makes all of the body's accesses to an array, if one does."""
+        return next((s for s in self.streams if s.array == array and self._ways_in[array] == 1), None)
+
     def is_certain(self, stream: Stream) -> bool:
         """Whether every lane accesses it, so that it must be in bounds."""
-        return any(
-            array == stream.array and at in stream.spellings for array, at in certain_accesses(self._body)
-        )
+        return any((stream.array, at) in self._certain for at in stream.spellings)
 
     def is_always_stored(self, stream: Stream) -> bool:
-        return any(
-            array == stream.array and at in stream.spellings for array, at in certain_stores(self._body)
+        return any((stream.array, at) in self._always_stored for at in stream.spellings)
+
+    def _defers_stores(self, stream: Stream) -> bool:
+        """A lane that skips its store writes the old value back, but a narrow NaN would lose its bits."""
+        element = self._arrays[stream.array].element
+        return stream.is_written and (
+            self.is_always_stored(stream) or element.computed is element or element.is_integer
         )
 
     def in_bounds(self, stream: Stream, first: ir.Expr, width: int) -> Iterator[ir.Expr]:
         """Conditions under which all lanes may access a stream."""
-        array = self._arrays[stream.array]
-        for axis, (low, high) in enumerate(
-            zip(self._at(stream, first, 0), self._at(stream, first, width - 1), strict=True)
-        ):
-            yield op("ge", low, 0)
-            yield op("lt", high, extent_of(array, axis))
+        ends = zip(self._at(stream, first, 0), self._at(stream, first, width - 1), strict=True)
+        for axis, (low, high) in enumerate(ends):
+            extent = extent_of(self._arrays[stream.array], axis)
+            # Arithmetic that is taken out of its branch may overflow.
+            if isinstance(stream.indices[axis], ir.Op):
+                yield from (is_inside(low, extent), is_inside(high, extent))
+            else:
+                yield from (op("ge", low, 0), op("lt", high, extent))
 
     def _at(self, stream: Stream, first: ir.Expr, lane: int) -> Indices:
         return tuple(substitute(index, {self._position: op("add", first, lane)}) for index in stream.indices)
@@ -154,23 +165,25 @@ class Lanes:
     def widen(
         self, first: ir.Expr, width: int, names: Names, shared: frozenset[ir.Var] = frozenset()
     ) -> ir.Block:
-        """The body for positions `first` to `first + width - 1`. The lanes have only `shared` variables in common."""
+        """The body for `width` positions from `first`. The lanes have only `shared` variables in common."""
         span = self._body[0].span
         loads: list[ir.Stmt] = []
         stores: list[ir.Stmt] = []
         held: list[dict[tuple[str, Indices], ir.Var]] = [{} for _ in range(width)]
-        for stream, lane in itertools.product(self.gathered(width), range(width)):
+        gathered = self.gathered(width)
+        deferred = {stream.array for stream in gathered if self._defers_stores(stream)}
+        for stream, lane in itertools.product(gathered, range(width)):
             element, at = self._arrays[stream.array].element.computed, self._at(stream, first, lane)
             var = names.var(f"~{hint_of(stream.array)}_{lane}", element)
             held[lane].update({(stream.array, spelling): var for spelling in stream.spellings})
-            if stream.is_read or not self.is_always_stored(stream):
+            if stream.is_read or (stream.array in deferred and not self.is_always_stored(stream)):
                 loads.append(ir.Assign(var, ir.Load(stream.array, at, element), span=span))
-            if stream.is_written:
-                stores.append(ir.Store(stream.array, at, var))
+            if stream.array in deferred:
+                stores.append(ir.Store(stream.array, at, var, span=self._body[-1].span))
         kept: dict[ir.Expr, ir.Expr] = {var: var for var in shared}
         bodies = (
             with_fresh_variables(
-                _use_variables(self._body, held[lane]),
+                _use_variables(self._body, held[lane], deferred),
                 names,
                 kept | {v: v for v in held[lane].values()} | {self._position: op("add", first, lane)},
             )
@@ -179,9 +192,9 @@ class Lanes:
         return (*loads, *itertools.chain.from_iterable(bodies), *stores)
 
 
-def _use_variables(body: ir.Block, held: dict[tuple[str, Indices], ir.Var]) -> ir.Block:
+def _use_variables(body: ir.Block, held: dict[tuple[str, Indices], ir.Var], deferred: set[str]) -> ir.Block:
     def store(stmt: ir.Stmt) -> ir.Block:
-        if isinstance(stmt, ir.Store) and (stmt.array, stmt.indices) in held:
+        if isinstance(stmt, ir.Store) and stmt.array in deferred:
             return (ir.Assign(held[stmt.array, stmt.indices], stmt.value, span=stmt.span),)
         return (stmt,)
 

@@ -1,4 +1,4 @@
-"""Folding constants, following copies, applying `rules`, and dropping branches and loops that are decided."""
+"""Folding constants, following copies, applying `rules`, and dropping decided branches and loops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .. import ir
-from ..analysis.usage import exits_of, falls_through
+from ..analysis.usage import assignment_counts, exits_of, falls_through
 from ..analysis.values import Values
 from ..analysis.webs import rename_webs
 from ..build import FALSE, fold, is_temporary, literal, negate, op
@@ -21,14 +21,25 @@ def simplify(kernel: ir.Kernel) -> ir.Kernel:
 def simplify_body(kernel: ir.Kernel, body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
     # Dropping a branch can leave a variable with one assignment, which is worth one more round.
     for _ in range(3):
-        body = rename_webs(body, params)
-        simplifier = _Simplifier(Values(kernel, body, params), params)
-        body = simplifier.block(body)
-        if simplifier.better_names:
-            body = substitute_block(body, simplifier.better_names)
-        if not simplifier.dropped_branch:
+        if max(assignment_counts(body).values(), default=1) > 1:
+            body = rename_webs(body, params, (*kernel.arrays, *(f.name for f in kernel.functions)))
+        body, dropped_branch = _round(kernel, body, params)
+        if not dropped_branch:
             break
     return body
+
+
+def follow_copies(kernel: ir.Kernel) -> ir.Kernel:
+    """One quick round, for after passes that leave copies behind but decide no branch."""
+    return map_bodies(kernel, lambda body, params: _round(kernel, body, params)[0])
+
+
+def _round(kernel: ir.Kernel, body: ir.Block, params: tuple[ir.Var, ...]) -> tuple[ir.Block, bool]:
+    simplifier = _Simplifier(Values(kernel, body, params), params)
+    body = simplifier.block(body)
+    if simplifier.better_names:
+        body = substitute_block(body, simplifier.better_names)
+    return body, simplifier.dropped_branch
 
 
 class _Simplifier:
@@ -41,6 +52,8 @@ class _Simplifier:
     def expression(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Var):
             return self._copies.get(expr, expr)
+        if isinstance(expr, ir.Literal):
+            return expr
         expr = with_children(expr, tuple([self.expression(child) for child in children(expr)]))
         if isinstance(expr, ir.Op):
             expr = fold(expr)

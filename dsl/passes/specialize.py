@@ -21,7 +21,8 @@ def specialize(kernel: ir.Kernel, layouts: Sequence[ir.Layout], same_as: Sequenc
     renames = {
         array.name: arrays[first].name
         for array, first in zip(arrays, same_as, strict=False)
-        if (array.shape, array.any_rank) == (arrays[first].shape, arrays[first].any_rank)
+        if array is not arrays[first]
+        and (array.shape, array.any_rank) == (arrays[first].shape, arrays[first].any_rank)
     }
 
     def rename(node: Any) -> Any:

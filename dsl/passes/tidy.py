@@ -6,9 +6,17 @@ from collections import Counter
 from dataclasses import replace
 
 from .. import ir
-from ..analysis.usage import assignment_counts, can_speculate, certain_nodes, read_counts
-from ..build import is_temporary
+from ..analysis.usage import (
+    assignment_counts,
+    can_speculate,
+    certain_nodes,
+    exits_of,
+    read_counts,
+    variables_in,
+)
+from ..build import hint_of, is_temporary
 from ..traverse import (
+    blocks,
     expand,
     map_blocks,
     map_bodies,
@@ -28,7 +36,13 @@ _MAX_NODES = 40
 def tidy(kernel: ir.Kernel) -> ir.Kernel:
     def tidy_body(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
         body = _coalesce(body, params)
-        return _forward(body, assignment_counts(body, params), read_counts(body))
+        assigned, reads = assignment_counts(body, params), read_counts(body)
+        body = _forward(body, assigned, reads)
+        links = {var for var, count in assigned.items() if count == 1 == reads[var]}
+        chained: dict[ir.Expr, ir.Expr] = {}
+        for block in (body, *(inner for stmt in statements(body) for inner in blocks(stmt))):
+            chained.update(_chains(block, links).items())
+        return substitute_block(body, chained) if chained else body
 
     return map_bodies(kernel, tidy_body)
 
@@ -50,6 +64,33 @@ def _coalesce(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
     return expand(
         body, lambda stmt: () if isinstance(stmt, ir.Assign) and stmt.var == stmt.value else (stmt,)
     )
+
+
+def _chains(block: ir.Block, links: set[ir.Var]) -> dict[ir.Var, ir.Var]:
+    """Renames that turn `m.1 = max(m, a); m = max(m.1, b)` back into steps of one variable.
+
+    `links` are assigned once and read once. Going backwards, each may take the name of the variable that it
+    flows into, if that is not in use in between.
+    """
+    renames: dict[ir.Var, ir.Var] = {}
+    # By hint: a link whose assignment is still to come, and the variable that it would become.
+    waiting: dict[str, tuple[ir.Var, ir.Var]] = {}
+    for stmt in reversed(block):
+        if isinstance(stmt, ir.Assign):
+            hint = hint_of(stmt.var.name)
+            if hint in waiting and waiting[hint][0] == stmt.var:
+                renames[stmt.var] = waiting.pop(hint)[1]
+        if waiting and exits_of((stmt,)):
+            waiting.clear()
+        for var in (*assignment_counts((stmt,)), *read_counts((stmt,))) if waiting else ():
+            if var in waiting.get(hint_of(var.name), ())[1:]:
+                del waiting[hint_of(var.name)]
+        if isinstance(stmt, ir.Assign):
+            hint, target = hint_of(stmt.var.name), renames.get(stmt.var, stmt.var)
+            namesakes = [var for var in variables_in(stmt.value) if hint_of(var.name) == hint]
+            if len(namesakes) == 1 and namesakes[0] in links and namesakes[0].type is target.type:
+                waiting[hint] = namesakes[0], target
+    return renames
 
 
 def _forward(block: ir.Block, assigned: Counter[ir.Var], reads: Counter[ir.Var]) -> ir.Block:

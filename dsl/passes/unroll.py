@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from .. import ir
 from ..analysis.usage import exits_of
+from ..analysis.webs import rename_webs
 from ..build import Names, integer_of, literal
 from ..traverse import expand, expressions, map_bodies, statements, substitute_block
 
@@ -15,7 +16,9 @@ _MAX_NODES = 20_000
 def unroll(kernel: ir.Kernel) -> ir.Kernel:
     def unroll_body(body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
         names = Names.of_block(body, params)
-        return expand(body, lambda stmt: _copies(stmt, names))
+        unrolled = expand(body, lambda stmt: _copies(stmt, names))
+        # Analyses look only through a variable that has one assignment.
+        return body if unrolled == body else rename_webs(unrolled, params, kernel.arrays)
 
     return map_bodies(kernel, unroll_body)
 

@@ -2,8 +2,8 @@
 
 `for col in range(ff.thread_id(), n, BLOCK)` gives each thread every BLOCK-th column. If it can't matter which
 thread takes which column, each may take a few consecutive ones instead. It can't if the body depends on the
-thread only through `col`, and hands nothing on but array elements at `col` and partial results that go straight
-into a block-wide sum, minimum or maximum.
+thread only through `col`, and hands nothing on but array elements at `col` and partial results that go
+straight into a block-wide sum, minimum or maximum. Float sums are regrouped, as a block's sum may be anyway.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..analysis.usage import assignment_counts, changing_arrays, read_counts, va
 from ..analysis.values import Values
 from ..build import Names, integer_of, literal, op
 from ..inlining import with_fresh_variables
-from ..traverse import contains, expand, expressions, statements
+from ..traverse import contains, expand, expressions, statements, targets
 from .lanes import Lanes, accesses_in, with_owned_runs
 from .simplify import simplify
 
@@ -36,6 +36,8 @@ _ACCUMULATING = {
 
 def widen_loops(kernel: ir.Kernel) -> ir.Kernel:
     if not kernel.cooperative or kernel.flat or any(a.layout.alias_group for a in kernel.arrays.values()):
+        return kernel
+    if not contains(kernel.body, ir.For):
         return kernel
     finder = _Finder(kernel)
     lanes = {loop.var: Lanes(kernel, finder.values, loop.body, loop.var) for loop in finder.loops}
@@ -56,13 +58,19 @@ def widen_loops(kernel: ir.Kernel) -> ir.Kernel:
         yield ir.For(
             first, op("mul", stmt.start, width), whole, op("mul", stmt.step, width), body, span=stmt.span
         )
-        # One thread takes what is left, as it lies in a single vector.
+        # What is left lies in one vector. Its usual thread takes it, so no column's thread depends on `stop`.
+        owner = op("mod", op("floordiv", whole, width), stmt.step)
         tail = with_fresh_variables(stmt.body, names, {var: var for var in carried} | {stmt.var: rest})
-        yield ir.If(
-            op("eq", stmt.start, 0), (ir.For(rest, whole, stmt.stop, literal(1), tail),), span=stmt.span
-        )
+        leftovers = ir.For(rest, whole, stmt.stop, literal(1), tail, span=stmt.span)
+        yield ir.If(op("eq", stmt.start, owner), (leftovers,), span=stmt.span)
 
-    kernel = with_owned_runs(kernel, {stream.array: width for _, stream in streams if stream.is_written})
+    # Blocks may interleave their writes wherever those are not gathered.
+    unowned = Counter(array for array, _, writer in accesses_in(kernel.body) if writer)
+    for _, stream in streams:
+        unowned[stream.array] -= stream.stores
+    kernel = with_owned_runs(
+        kernel, {s.array: width for _, s in streams if s.stores and not unowned[s.array]}
+    )
     return simplify(replace(kernel, body=expand(kernel.body, rule)))
 
 
@@ -72,7 +80,7 @@ class _Finder:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel, self.values, self._uniformity = kernel, Values.of(kernel), Uniformity(kernel)
         self._mentions = assignment_counts(kernel.body) + read_counts(kernel.body)
-        self._partial_results = _partial_results(kernel.body)
+        self._partial_results = _partial_results(kernel.body, self._uniformity)
         self.loops = [
             stmt for stmt in statements(kernel.body) if isinstance(stmt, ir.For) and self._qualifies(stmt)
         ]
@@ -104,43 +112,43 @@ class _Finder:
         changing = changing_arrays(self._kernel)
         everywhere = Counter(array for array, _, _ in accesses_in(self._kernel.body))
         in_loops: Counter[str] = Counter()
-        stops: dict[str, ir.Expr] = {}
         for loop in self.loops:
             for array, indices, _ in accesses_in(loop.body):
                 if array in changing:
                     in_loops[array] += 1
-                    if (
-                        not _only_last_is(indices, loop, self.values)
-                        or stops.setdefault(array, loop.stop) != loop.stop
-                    ):
+                    if not _only_last_is(indices, loop, self.values):
                         return False
         return all(everywhere[array] == count for array, count in in_loops.items())
 
 
 def _only_last_is(indices: tuple[ir.Expr, ...], loop: ir.For, values: Values) -> bool:
     inner = {loop.var, *assignment_counts(loop.body)}
-    return values.resolve(indices[-1]) == loop.var and inner.isdisjoint(variables_in(*indices[:-1]))
+    return (
+        bool(indices)
+        and values.resolve(indices[-1]) == loop.var
+        and inner.isdisjoint(variables_in(*indices[:-1]))
+    )
 
 
-def _partial_results(body: ir.Block) -> set[ir.Var]:
-    """The variables that are read only to accumulate into them and to reduce them over the block, all alike."""
+def _partial_results(body: ir.Block, uniformity: Uniformity) -> set[ir.Var]:
+    """The variables that are read only to accumulate into them and to reduce them, all in one way."""
     uses: Counter[tuple[ir.Expr, str]] = Counter()
-    overwritten_in_loop: set[ir.Var] = set()
+    # Where only some threads drop what they have gathered, it matters what each has.
+    dropped_by_some: set[ir.Var] = set()
     for stmt in statements(body):
         if isinstance(stmt, ir.Collective) and stmt.scope == "block" and stmt.combiner is None:
             uses[stmt.args[0], stmt.op] += 1
-        elif isinstance(stmt, ir.Assign) and (reduction := _reduction_of(stmt.value, stmt.var)):
+        if isinstance(stmt, ir.Assign) and (reduction := _reduction_of(stmt.value, stmt.var)):
             uses[stmt.var, reduction] += 1
-        elif isinstance(stmt, ir.For) and not contains(stmt.body, ir.Collective):
-            inner = (s for s in statements(stmt.body) if isinstance(s, ir.Assign))
-            overwritten_in_loop.update(s.var for s in inner if not _reduction_of(s.value, s.var))
+        elif uniformity.control(stmt) > Level.BLOCK:
+            dropped_by_some.update(targets(stmt))
     reads = read_counts(body)
     reduced = {
         var
         for (var, name), count in uses.items()
         if name != "broadcast" and isinstance(var, ir.Var) and count == reads[var]
     }
-    return reduced - overwritten_in_loop
+    return reduced - dropped_by_some
 
 
 def _reduction_of(value: ir.Expr, running: ir.Var) -> str | None:
