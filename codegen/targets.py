@@ -31,13 +31,41 @@ class Target:
     cpu: bool = False
     # Whether the driver ends long loops early without a word, so that kernels must notice it.
     cuts_loops: bool = False
+    # Whether a buffer can be addressed as any type. If not, it is an array of words of one type.
+    pointers: bool = True
+    # Whether the shader compiler refuses a barrier that depends on what shared memory holds.
+    strict_uniformity: bool = False
+    # Whether a loop can be marked for the driver to unroll.
+    unroll_pragma: bool = True
+    # What a host passes to the shader compiler.
+    options: tuple[str, ...] = ()
 
 
 CUDA = Target(
     "cuda", "cu", WIDE_TYPES, 1024, 48 * 1024, offset_pointers=True, subgroups=True, subgroup_width=32
 )
-WGSL = Target("wgsl", "wgsl", frozenset(), 256, 16 * 1024, max_groups_x=65535, max_buffers=8)
-METAL = Target("metal", "metal", frozenset({"i64", "u64"}), 1024, 32 * 1024, max_buffers=30, subgroups=True)
-OPENCL = Target("opencl", "cl", WIDE_TYPES, 1024, 32 * 1024)
+WGSL = Target(
+    "wgsl",
+    "wgsl",
+    frozenset(),
+    256,
+    16 * 1024,
+    max_groups_x=65535,
+    max_buffers=8,
+    pointers=False,
+    strict_uniformity=True,
+    unroll_pragma=False,
+)
+METAL = Target(
+    "metal",
+    "metal",
+    frozenset({"i64", "u64"}),
+    1024,
+    32 * 1024,
+    max_buffers=30,
+    subgroups=True,
+    options=("-fno-fast-math",),
+)
+OPENCL = Target("opencl", "cl", WIDE_TYPES, 1024, 32 * 1024, options=("-cl-std=CL1.2",))
 
 TARGETS = {target.name: target for target in (CUDA, WGSL, METAL, OPENCL)}

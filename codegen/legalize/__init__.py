@@ -1,0 +1,73 @@
+"""Closing a target's gaps, so that what is left can be printed node for node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...dsl import ir
+from ...dsl.analysis.usage import read_arrays, written_arrays
+from ...dsl.passes import Options, clean_up, optimize
+from ...dsl.passes.tidy import tidy
+from ...dsl.passes.unroll import unroll
+from ...dsl.traverse import contains, expressions
+from ..manifest import Dispatch, Failure
+from ..targets import Target
+from .atomics import lower_atomics
+from .collectives import lower_collectives
+from .grid import dispatch_of, lower_grid
+from .loops import expand_clears, lower_loops
+from .machine import NATIVE_WIDTH, Variable
+from .operations import lower_operations
+from .pointers import PointerStorage
+from .status import has_long_loops, lower_failures, watch_loops
+from .support import check_shared_bytes, check_support
+from .words import WordStorage
+
+
+@dataclass(frozen=True)
+class Legal:
+    kernel: ir.Kernel
+    variables: dict[str, Variable]
+    dispatch: Dispatch
+    failures: tuple[Failure, ...]
+    shared_bytes: int
+    has_long_loops: bool
+    uses_subgroups: bool
+
+
+def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir.Kernel:
+    return optimize(kernel, Options(checked, target.cpu, not target.unroll_pragma))
+
+
+def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]]) -> Legal:
+    """`kernel` is optimised. `bindings` names the arrays in each buffer."""
+    check_support(kernel, target)
+    kernel = lower_collectives(kernel, target)
+    if kernel.cooperative:
+        kernel = clean_up(kernel)
+    kernel = expand_clears(kernel)
+    if not target.unroll_pragma:
+        kernel = unroll(kernel)
+    dispatch = dispatch_of(kernel, target)
+    kernel = lower_grid(lower_loops(kernel), dispatch)
+    kernel = clean_up(lower_atomics(kernel, target, () if target.pointers else _sharing(kernel, bindings)))
+    is_long = has_long_loops(kernel)
+    kernel, failures = lower_failures(watch_loops(kernel) if is_long and target.cuts_loops else kernel)
+    storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings)
+    shared_bytes = sum(_padded_size(v, target) for v in storage.variables.values() if v.space == "shared")
+    check_shared_bytes(kernel, shared_bytes, target)
+    kernel = tidy(lower_operations(storage.run(), target))
+    uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)
+    return Legal(kernel, storage.variables, dispatch, failures, shared_bytes, is_long, uses_subgroups)
+
+
+def _sharing(kernel: ir.Kernel, bindings: Sequence[Sequence[str]]) -> set[str]:
+    used = read_arrays(kernel.body) | written_arrays(kernel.body)
+    return {name for names in bindings if len(used.intersection(names)) > 1 for name in names}
+
+
+def _padded_size(variable: Variable, target: Target) -> int:
+    if target.pointers:
+        return variable.length * variable.type.size
+    return -(-variable.length // 4) * 16

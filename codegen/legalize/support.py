@@ -1,0 +1,43 @@
+"""Refusing what a target can't express."""
+
+from __future__ import annotations
+
+import math
+
+from ...dsl import ir
+from ...dsl.errors import Span, UnsupportedError
+from ...dsl.traverse import all_statements, operands, subexpressions
+from ...dsl.types import U64, Type
+from ..spelling import spelling_of
+from ..targets import WIDE_TYPES, Target
+
+
+def check_support(kernel: ir.Kernel, target: Target) -> None:
+    def check_type(type: Type, span: Span) -> None:
+        if type.name in WIDE_TYPES - target.wide_types:
+            hint = f"use {type.name[0]}32, or a target that has {type}"
+            raise UnsupportedError(f"{target.name} has no {type}, which '{kernel.name}' uses", span, hint)
+
+    for type in (*(array.element for array in kernel.arrays.values()), *(v.type for v in kernel.scalars)):
+        check_type(type, kernel.span)
+    for stmt in all_statements(kernel):
+        for node in subexpressions(*operands(stmt)):
+            check_type(node.type, stmt.span if stmt.span.line else kernel.span)
+        is_wide_atomic = isinstance(stmt, ir.Atomic) and stmt.args[0].type.size == 8
+        if is_wide_atomic and spelling_of(target, "atomic_exchange", U64) is None:
+            raise UnsupportedError(f"{target.name} has no 64-bit atomics", stmt.span, "use a 32-bit array")
+    if kernel.cooperative and (threads := math.prod(kernel.block)) > target.max_block:
+        message = (
+            f"'{kernel.name}' has {threads} threads in a block, but {target.name} allows {target.max_block}"
+        )
+        raise UnsupportedError(message, kernel.span, "use a smaller block")
+
+
+def check_shared_bytes(kernel: ir.Kernel, size: int, target: Target) -> None:
+    if size > target.max_shared_bytes:
+        raise UnsupportedError(
+            f"'{kernel.name}' needs {size} bytes of shared memory, "
+            f"but {target.name} allows {target.max_shared_bytes}",
+            kernel.span,
+            "use smaller shared arrays; block and subgroup operations take some too",
+        )
