@@ -1,0 +1,1 @@
+"""Ops on numbers packed into a few bits."""

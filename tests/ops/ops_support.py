@@ -1,0 +1,30 @@
+"""Inputs and comparisons that the op tests share."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16, np.dtype(np.float64)]
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def exact(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def lacks(device, dtype):
+    return dtype == np.float64 and "f64" not in device.limits.wide_types
+
+
+def assert_close(found, expected, dtype=np.float32, scale=0.0):
+    """Arithmetic may cost 32 ulps of the value, or of `scale` where terms cancel; a store, half an ulp."""
+    assert found.dtype == dtype
+    arithmetic = 32 * float(np.finfo(np.float64 if dtype == np.float64 else np.float32).eps)
+    stored = ml_dtypes.finfo(dtype)
+    rtol, atol = arithmetic + float(stored.eps) / 2, arithmetic * scale + float(stored.smallest_subnormal)
+    np.testing.assert_allclose(exact(found), expected, rtol, atol, strict=True)
