@@ -1,0 +1,112 @@
+"""The benchmark's machinery, at sizes too small for its times to mean anything."""
+
+import json
+import re
+
+import pytest
+
+import fourfold as ff
+from fourfold import bench
+from fourfold.bench import timing
+from fourfold.bench.harness import Case
+from fourfold.bench.results import Peer, Row, Target
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    for kind in timing.SCALES:
+        monkeypatch.setitem(timing.SCALES, kind, timing.Scale(2**14, 2**18, 1, 2))
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(only, device="interpreter"):
+        path = tmp_path / "résultats 1" / "bench.json"
+        return bench.run(path, only, str(device)), json.loads(path.read_text())["rows"]
+
+    return run
+
+
+def test_every_case_is_right_and_has_its_peers(device, run):
+    status, rows = run(None, device)
+    assert status == 0
+    assert [row for row in rows if row["problem"] or (row["peer"] and row["peer"]["problem"])] == []
+    assert all(any(row["work"].startswith(case.name) for row in rows) for case in bench.CASES)
+    assert all(row["value"] > 0 for row in rows if row["unit"] == "s")
+    assert {"copy", "torch"} <= {row["peer"]["name"] for row in rows if row["ratio"]}
+
+
+@pytest.mark.parametrize(
+    ("op", "only", "broken"),
+    [
+        ("scaled_add_inplace", "scaled_add", lambda op: lambda a, b, scale: op(a[:-1], b[:-1], scale)),
+        ("softmax", "softmax 128", lambda op: lambda x, out: op(x[1:], out=out[1:])),
+        ("layer_norm", "layer_norm 1000", lambda op: lambda x, weight, bias, out: op(x, weight, out=out)),
+        ("i4x8_batched_matmul_f32_scaled", "int4", lambda op: lambda *a: op(*a[:6], a[6] - 1, a[7])),
+    ],
+)
+def test_a_wrong_result_is_not_timed_and_fails_the_run(run, monkeypatch, capsys, op, only, broken):
+    monkeypatch.setattr(ff.ops, op, broken(getattr(ff.ops, op)))
+    status, [row] = run(only)
+    assert (status, row["wrong"], row["value"]) == (1, True, None)
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_failures_and_missed_targets_keep_their_rows(run, monkeypatch, capsys):
+    def crash(context):
+        yield Row(2e-6, 8000, Peer("rival", 1e-6), Target("speed", 0.9))
+        raise MemoryError("no room for [bold]this")
+
+    def without_peer(context):
+        yield Row(1.0, peer=context.peer("rival", "work", lambda: 1 / 0), target=Target("speed", 1.0))
+
+    monkeypatch.setattr(bench, "CASES", [Case("first", crash), Case("second", without_peer)])
+    status, rows = run(None)
+    assert status == 0
+    assert [(row["work"], row["met"]) for row in rows] == [
+        ("first", False),
+        ("first", None),
+        ("second", None),
+    ]
+    printed = capsys.readouterr().out
+    assert re.search(r"first +2 µs +4 +rival +1 µs +0\.500 +≥ 0\.90 +missed", printed)
+    assert "MemoryError: no room for [bold]this" in printed
+    assert "no time for rival: ZeroDivisionError" in printed
+
+
+@pytest.mark.parametrize(
+    ("target", "ratio", "met"),
+    [
+        (Target("speed", 4.0), 4.0, True),
+        (Target("speed", 4.1), 4.0, False),
+        (Target("time", 0.3), 0.25, True),
+        (Target("time", 0.2), 0.25, False),
+        (Target("value", 2.5), 4.0, True),
+        (Target("value", 1.5), 4.0, False),
+        (None, 4.0, None),
+    ],
+)
+def test_targets(target, ratio, met):
+    row = Row(2.0, peer=Peer("rival", 8.0), target=target)
+    assert (row.ratio, row.met) == (ratio, met)
+
+
+def test_launches_take_their_arguments_in_turn():
+    launched = []
+
+    def timer(work):
+        before = len(launched)
+        work()
+        return 0.003 * (len(launched) - before)
+
+    assert timing.time_launches(timer, launched.append, ["a", "b", "c"], 5) == pytest.approx(0.003)
+    assert len(launched) > 20
+    assert ("abc" * len(launched)).startswith("".join(launched))
+
+
+def test_choosing_cases_and_devices(run, capsys):
+    assert {row["work"].split()[0] for row in run("INT4, scaled_add")[1]} == {"int4", "scaled_add_inplace"}
+    assert bench.run(None, "int4,sofmax", None) == 2
+    assert re.search(r"'sofmax'.*softmax 4096", capsys.readouterr().err)
+    with pytest.raises(ff.DeviceError, match="no device 'abacus'"):
+        run(None, "abacus")
