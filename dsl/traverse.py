@@ -166,5 +166,5 @@ def map_bodies(kernel: ir.Kernel, function: Callable[[ir.Block, tuple[ir.Var, ..
 
 def all_statements(kernel: ir.Kernel) -> Iterator[ir.Stmt]:
     """Every statement of the kernel and of its functions."""
-    for owner in (*kernel.functions, kernel):
-        yield from statements(owner.body)
+    for body in (*(function.body for function in kernel.functions), kernel.body):
+        yield from statements(body)

@@ -11,7 +11,7 @@ from ..build import integer_of
 from ..errors import NOWHERE, CompileError, Span
 from ..limits import MAX_SUBGROUP
 from ..traverse import blocks, children, operands, statements, targets
-from .usage import LOOPS, changing_arrays
+from .usage import LOOPS, changing_arrays, written_arrays
 from .values import Values
 
 
@@ -72,13 +72,16 @@ class _Node:
 class Uniformity:
     """The level of every variable and statement of a kernel.
 
-    With `trust_collectives` off, their results vary by thread, as they do to a WGSL compiler.
+    With `trust_collectives` off, their results vary by thread, as they do to a WGSL compiler. So do loads
+    from an array that only overlaps a written one.
     """
 
     def __init__(self, kernel: ir.Kernel, trust_collectives: bool = True) -> None:
         self._kernel, self._trust_collectives = kernel, trust_collectives
         self._values = Values.of(kernel)
-        self._changing = changing_arrays(kernel) | {array.name for array in kernel.scratch}
+        # Threads that load one element together agree unless they race, so overlap is no cause to refuse.
+        changing = written_arrays(kernel.body) if trust_collectives else changing_arrays(kernel)
+        self._changing = changing | {array.name for array in kernel.scratch}
         self._fixed = {level: _Node() for level in Level}
         for level, node in self._fixed.items():
             node.raise_to(level)

@@ -7,23 +7,13 @@ that ignore the order of statements nearly as sharp as they would be on SSA form
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from .. import ir
 from ..build import Names, hint_of
 from ..errors import CompileError, Span
-from ..traverse import (
-    blocks,
-    map_operands,
-    map_targets,
-    operands,
-    rewrite,
-    statements,
-    subexpressions,
-    substitute_block,
-    targets,
-)
+from ..traverse import blocks, map_operands, map_targets, rewrite, substitute_block
 from .usage import EXITS, assignment_counts, is_endless
 
 _UNASSIGNED = 0
@@ -34,32 +24,29 @@ _Latest = ChainMap[ir.Var, int]
 def rename_webs(body: ir.Block, params: tuple[ir.Var, ...], reserved: Iterable[str] = ()) -> ir.Block:
     """The body with one variable for each web, and without unreachable statements.
 
-    A variable's first web keeps its name. The others avoid the `reserved` names, and those of the arrays and
-    functions that the body uses. Raises CompileError if a variable may be read before it is assigned.
+    Names avoid those that are `reserved`, and those of the arrays and functions that the body uses.
+    Raises CompileError if a variable may be read before it is assigned.
     """
     tracer = _Tracer()
     latest: _Latest = ChainMap({param: tracer.define() for param in params})
     numbered, _ = tracer.block(body, latest)
     roots = tracer.join_webs()
+    names = Names((*reserved, *tracer.other_names, *(param.name for param in params)))
     web_vars = {roots[number]: param for number, param in enumerate(params, start=1)}
-    named, names = {param.name for param in params}, None
     renames: dict[ir.Expr, ir.Expr] = {}
     for number, var in tracer.mentioned.items():
         if roots[number] not in web_vars:
-            if var.name in named:
-                names = names or Names((*reserved, *_names_in(body), *(param.name for param in params)))
-                var = names.var(var.name, var.type)
-            web_vars[roots[number]] = var
-            named.add(var.name)
+            web_vars[roots[number]] = names.var(var.name, var.type)
         renames[ir.Var(str(number), var.type)] = web_vars[roots[number]]
     return substitute_block(numbered, renames)
 
 
-def _names_in(body: ir.Block) -> Iterator[str]:
-    for stmt in statements(body):
-        yield from (var.name for var in targets(stmt))
-        for node in (stmt, *subexpressions(*operands(stmt))):
-            yield from filter(None, (getattr(node, field, "") for field in ("array", "function", "combiner")))
+@dataclass
+class _Loop:
+    # By variable: the merges at the loop's top and after its end.
+    merges: dict[ir.Var, tuple[int, int]]
+    # For jumps that leave and jumps that don't: how long the tracer's log was at the last one.
+    last_jump: dict[bool, int] = field(default_factory=dict)
 
 
 class _Tracer:
@@ -68,10 +55,11 @@ class _Tracer:
     def __init__(self) -> None:
         self._merged: list[list[int]] = [[]]
         self._reads: dict[int, tuple[ir.Var, Span]] = {}
-        # For each enclosing loop, by variable: the merges at its top and after its end.
-        self._loops: list[dict[ir.Var, tuple[int, int]]] = []
-        self._loop_is_left: list[bool] = []
+        self._loops: list[_Loop] = []
+        # A variable is added whenever its latest definition changes, so that a jump can skip all others.
+        self._log: list[ir.Var] = []
         self.mentioned: dict[int, ir.Var] = {}
+        self.other_names: set[str] = set()
 
     def define(self, *merged: int) -> int:
         self._merged.append(list(merged))
@@ -129,16 +117,27 @@ class _Tracer:
     def _read(self, stmt: ir.Stmt, latest: _Latest) -> ir.Stmt:
         def rule(node: ir.Expr) -> ir.Expr:
             if not isinstance(node, ir.Var):
+                self._note_name(node)
                 return node
             number = latest.get(node, _UNASSIGNED)
             self._reads.setdefault(number, (node, stmt.span))
             return self._mention(number, node)
 
+        self._note_name(stmt)
         return map_operands(stmt, lambda expr: rewrite(expr, rule))
+
+    def _note_name(self, node: ir.Expr | ir.Stmt) -> None:
+        if (
+            name := getattr(node, "array", "")
+            or getattr(node, "function", "")
+            or getattr(node, "combiner", "")
+        ):
+            self.other_names.add(name)
 
     def _write(self, stmt: ir.Stmt, latest: _Latest) -> ir.Stmt:
         def assign(var: ir.Var) -> ir.Var:
             latest[var] = self.define()
+            self._log.append(var)
             return self._mention(latest[var], var)
 
         return map_targets(stmt, assign)
@@ -146,7 +145,10 @@ class _Tracer:
     def _branch(self, stmt: ir.Stmt, latest: _Latest) -> tuple[ir.Stmt, bool]:
         bodies = [*blocks(stmt), ()][:2]
         paths = [latest.new_child(), latest.new_child()]
-        (first, first_ends), (second, second_ends) = map(self.block, bodies, paths)
+        first, first_ends = self.block(bodies[0], paths[0])
+        self._log += paths[0].maps[0]
+        second, second_ends = self.block(bodies[1], paths[1])
+        self._log += (*paths[0].maps[0], *paths[1].maps[0])
         arriving = [path for path, ends in zip(paths, (first_ends, second_ends), strict=True) if ends]
         for var in {var: None for path in arriving for var in path.maps[0]}:
             latest[var] = self.define(*(path.get(var, _UNASSIGNED) for path in arriving))
@@ -155,9 +157,12 @@ class _Tracer:
         return ir.Debug(first, span=stmt.span), True
 
     def _jump(self, latest: _Latest, leaves: bool) -> None:
-        self._loop_is_left[-1] |= leaves
-        for var, (top, after) in self._loops[-1].items():
-            self._merged[after if leaves else top].append(latest.get(var, _UNASSIGNED))
+        loop = self._loops[-1]
+        for var in self._log[loop.last_jump[leaves] :] if leaves in loop.last_jump else loop.merges:
+            if var in loop.merges:
+                top, after = loop.merges[var]
+                self._merged[after if leaves else top].append(latest.get(var, _UNASSIGNED))
+        loop.last_jump[leaves] = len(self._log)
 
     def _loop(self, stmt: ir.For | ir.While, latest: _Latest) -> tuple[ir.Stmt, bool]:
         header: ir.Stmt = self._read(stmt, latest) if isinstance(stmt, ir.For) else stmt
@@ -166,8 +171,7 @@ class _Tracer:
             for var in assignment_counts(stmt.body)
         }
         inner = latest.new_child({var: top for var, (top, _) in merges.items()})
-        self._loops.append(merges)
-        self._loop_is_left.append(False)
+        self._loops.append(loop := _Loop(merges))
         if not is_endless(stmt):
             self._jump(inner, leaves=True)
         header = self._write(header, inner) if isinstance(stmt, ir.For) else self._read(header, inner)
@@ -176,5 +180,6 @@ class _Tracer:
             self._jump(inner, leaves=False)
         self._loops.pop()
         latest.update({var: after for var, (_, after) in merges.items()})
+        self._log += merges
         assert isinstance(header, ir.For | ir.While)
-        return replace(header, body=body), self._loop_is_left.pop()
+        return replace(header, body=body), True in loop.last_jump

@@ -48,6 +48,8 @@ def _live_variables(body: ir.Block) -> set[ir.Var]:
 
 
 def _sweep(body: ir.Block, scratch: set[str]) -> ir.Block:
+    again = False
+
     def rule(stmt: ir.Stmt) -> ir.Block:
         nonlocal again
         unused = live.isdisjoint(targets(stmt))

@@ -42,5 +42,5 @@ def _offset(array: ir.ArrayDecl, indices: tuple[ir.Expr, ...]) -> ir.Expr:
         ]
         if layout.order == "rows":
             terms[-1] = indices[-1]
-        offset = functools.reduce(functools.partial(op, "add"), terms, literal(0))
+        offset = functools.reduce(lambda a, b: op("add", a, b), terms)
     return op("add", ir.Dimension("offset", array.name), offset) if layout.offset else offset

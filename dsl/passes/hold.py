@@ -136,7 +136,7 @@ class _Holder:
         if passes < 1 or (len(users) == 1 and not 1 < needed <= passes):
             return {}
         slots = self._declare(wanted, passes)
-        fetch = tuple(ir.Store(*slots[load], load, span=first.span) for load in wanted)
+        fetch: ir.Block = tuple(ir.Store(*slots[load], load, span=first.span) for load in wanted)
         rewritten = {at: self._split(loops[at], loads[at], slots, passes) for at in users}
         fetch = substitute_block(fetch, {_COUNTER: first.var})
         rewritten[start] = (self._first_passes(first, fetch, passes), *rewritten[start])

@@ -13,20 +13,26 @@ from ..build import FALSE, fold, is_temporary, literal, negate, op
 from ..traverse import children, map_blocks, map_bodies, map_operands, substitute_block, with_children
 from .rules import RULES
 
+_MAX_ROUNDS = 3
+
 
 def simplify(kernel: ir.Kernel) -> ir.Kernel:
     return map_bodies(kernel, lambda body, params: simplify_body(kernel, body, params))
 
 
 def simplify_body(kernel: ir.Kernel, body: ir.Block, params: tuple[ir.Var, ...]) -> ir.Block:
-    # Dropping a branch can leave a variable with one assignment, which is worth one more round.
-    for _ in range(3):
-        if max(assignment_counts(body).values(), default=1) > 1:
-            body = rename_webs(body, params, (*kernel.arrays, *(f.name for f in kernel.functions)))
-        body, dropped_branch = _round(kernel, body, params)
-        if not dropped_branch:
+    reserved = (*kernel.arrays, *(function.name for function in kernel.functions))
+    for _ in range(_MAX_ROUNDS):
+        if _reassigns(body):
+            body = rename_webs(body, params, reserved)
+        body, goes_on = _round(kernel, body, params)
+        if not goes_on:
             break
     return body
+
+
+def _reassigns(body: ir.Block) -> bool:
+    return max(assignment_counts(body).values(), default=1) > 1
 
 
 def follow_copies(kernel: ir.Kernel) -> ir.Kernel:
@@ -35,19 +41,22 @@ def follow_copies(kernel: ir.Kernel) -> ir.Kernel:
 
 
 def _round(kernel: ir.Kernel, body: ir.Block, params: tuple[ir.Var, ...]) -> tuple[ir.Block, bool]:
-    simplifier = _Simplifier(Values(kernel, body, params), params)
+    """Also returns whether another round could find more."""
+    simplifier = _Simplifier(kernel, Values(kernel, body, params), params)
     body = simplifier.block(body)
     if simplifier.better_names:
         body = substitute_block(body, simplifier.better_names)
-    return body, simplifier.dropped_branch
+    return body, simplifier.thinned_web
 
 
 class _Simplifier:
-    def __init__(self, values: Values, params: tuple[ir.Var, ...]) -> None:
+    def __init__(self, kernel: ir.Kernel, values: Values, params: tuple[ir.Var, ...]) -> None:
         self._values, self._params = values, params
+        # `widen_loops` and `hold` look for the loops that threads share, even those of a single pass.
+        self._keeps_shared_loops = kernel.cooperative and not kernel.flat
         self._copies: dict[ir.Expr, ir.Expr] = {}
         self.better_names: dict[ir.Expr, ir.Expr] = {}
-        self.dropped_branch = False
+        self.thinned_web = False
 
     def expression(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Var):
@@ -84,9 +93,15 @@ class _Simplifier:
         if isinstance(stmt, ir.For):
             return self._range_loop(stmt)
         if isinstance(stmt, ir.While) and stmt.condition == FALSE:
-            self.dropped_branch = True
+            self._decided(stmt)
             return ()
         return (map_blocks(stmt, self.block),)
+
+    def _decided(self, stmt: ir.Stmt) -> None:
+        """Without this branch or loop, a variable that it assigns may be left with a single value."""
+        self.thinned_web = self.thinned_web or not all(
+            map(self._values.is_single, assignment_counts((stmt,)))
+        )
 
     def _assignment(self, stmt: ir.Assign) -> ir.Block:
         var, value = stmt.var, stmt.value
@@ -111,7 +126,7 @@ class _Simplifier:
 
     def _branch(self, stmt: ir.If) -> ir.Block:
         if isinstance(stmt.condition, ir.Literal):
-            self.dropped_branch = True
+            self._decided(stmt)
             return self.block(stmt.then if stmt.condition.value else stmt.otherwise)
         then, otherwise = self.block(stmt.then), self.block(stmt.otherwise)
         if not then:
@@ -121,9 +136,12 @@ class _Simplifier:
     def _range_loop(self, loop: ir.For) -> ir.Block:
         start, stop, step = map(self._values.range, (loop.start, loop.stop, loop.step))
         if loop.start == loop.stop or (step.low >= 0 and start.low >= stop.high):
-            self.dropped_branch = True
+            self._decided(loop)
             return ()
-        if step.low > 0 and start.low + step.low >= stop.high and exits_of(loop.body) <= {ir.Return}:
+        at_most_once = step.low > 0 and start.low + step.low >= stop.high
+        may_be_shared = self._keeps_shared_loops and start.low != start.high
+        if at_most_once and not may_be_shared and exits_of(loop.body) <= {ir.Return}:
+            self._decided(loop)
             once = ir.If(op("lt", loop.var, loop.stop), loop.body, span=loop.span)
             return self.block((ir.Assign(loop.var, loop.start, span=loop.span), once))
         self._values.learn(loop)

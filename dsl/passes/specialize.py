@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import ir
+from ..analysis.uniformity import Uniformity
 from ..analysis.usage import read_arrays, written_arrays
 from ..traverse import expand, rewrite_block
 
@@ -26,12 +27,15 @@ def specialize(kernel: ir.Kernel, layouts: Sequence[ir.Layout], same_as: Sequenc
     }
 
     def rename(node: Any) -> Any:
-        name = getattr(node, "array", None)
-        return replace(node, array=renames[name]) if renames.get(name or "", name) != name else node
+        name = getattr(node, "array", "")
+        return replace(node, array=renames[name]) if name in renames else node
 
-    body = (
-        expand(rewrite_block(kernel.body, rename), lambda stmt: (rename(stmt),)) if renames else kernel.body
-    )
+    body = kernel.body
+    if renames:
+        merged = expand(rewrite_block(body, rename), lambda stmt: (rename(stmt),))
+        # A load that decides whether a barrier is reached must stay one from a read-only array.
+        if not (kernel.cooperative and Uniformity(replace(kernel, body=merged)).first_violation()):
+            body = merged
     used = read_arrays(body) | written_arrays(body)
     sharers = Counter(
         layout.alias_group for array, layout in zip(arrays, layouts, strict=True) if array.name in used

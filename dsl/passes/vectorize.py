@@ -59,12 +59,8 @@ class _Vectorizer:
         last_write: dict[object, int] = {}
         last_boundary = -1
         for position, stmt in enumerate(block):
-            for node in (
-                n
-                for operand in operands(stmt)
-                if not isinstance(stmt, ir.While)
-                for n in certain_nodes(operand)
-            ):
+            evaluated_once = () if isinstance(stmt, ir.While) else operands(stmt)
+            for node in (node for operand in evaluated_once for node in certain_nodes(operand)):
                 if isinstance(node, ir.Load) and (form := self._form(node.array, node.args[0])):
                     epoch = max(last_boundary, last_write.get(self._memory_of(node.array), -1))
                     groups[node.array, form.terms, epoch][form.constant].append((position, node.args[0]))
@@ -80,7 +76,7 @@ class _Vectorizer:
                 results = tuple(
                     self._names.var(f"~{hint_of(array)}_{lane}", type) for lane in range(len(run))
                 )
-                earliest = min(run, key=lambda constant: group[constant][0][0])  # noqa: B023
+                earliest = min(run, key=lambda constant: group[constant][0][0])
                 first, index = group[earliest][0]
                 before[first].append(
                     ir.LoadRun(results, array, _minus(index, earliest - run.start), span=block[first].span)

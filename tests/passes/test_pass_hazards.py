@@ -195,3 +195,16 @@ def test_an_array_of_no_axes_in_a_shared_loop():
             }
         }""")
     check_passes(kernel, [counting(32), view_of(np.zeros((), np.int32))], [], (1,))
+
+
+@pytest.mark.parametrize("second_start", [0, 16], ids=["same", "beside"])
+def test_a_load_stays_uniform_when_its_array_shares_memory(second_start):
+    kernel = parse("""
+        kernel k(counts: i32[?], out: i32[?]) cooperative block=8 {
+            for j in range(0, counts[1], 1) {
+                total = block_sum(thread_id() + j)
+                out[8 + thread_id()] = total
+            }
+        }""")
+    first = counting(32)._replace(shape=(16,))
+    check_passes(kernel, [first, first._replace(start=second_start)], [], (1,))
