@@ -125,7 +125,7 @@ class Trace:
 
 
 class _Watcher(Machine):
-    """The interpreter itself checks that each run is aligned, and within the array's first and last element."""
+    """The interpreter itself checks that each run is aligned, and between the array's ends."""
 
     def load(self, array, address, mask):
         self._note(array, address, mask, False)
