@@ -4,7 +4,24 @@ import importlib as _importlib
 import typing as _typing
 
 from .dsl import language as _language
-from .lang import *  # noqa: F403
+from .dsl.language import *  # noqa: F403
+from .lang import Array as Array
+from .lang import CompileError as CompileError
+from .lang import Const as Const
+from .lang import DeviceArray as DeviceArray
+from .lang import DeviceError as DeviceError
+from .lang import Kernel as Kernel
+from .lang import RaceError as RaceError
+from .lang import asarray as asarray
+from .lang import bool as bool
+from .lang import device as device
+from .lang import devices as devices
+from .lang import empty as empty
+from .lang import func as func
+from .lang import kernel as kernel
+from .lang import synchronize as synchronize
+from .lang import vector as vector
+from .lang import zeros as zeros
 
 if _typing.TYPE_CHECKING:
     from . import ops as ops

@@ -1,4 +1,7 @@
-"""The public language and runtime, for code below the top layer: the op library imports this as `ff`."""
+"""The public language and runtime, for code below the top layer: the op library imports this as `ff`.
+
+`Operands` and `broadcast_to` are for that library alone.
+"""
 
 from builtins import bool as bool
 
@@ -10,6 +13,7 @@ from .dsl.types import Const as Const
 from .dsl.types import vector as vector
 from .runtime import copying as _copying  # noqa: F401  (it gives device arrays their copy)
 from .runtime.array import DeviceArray as DeviceArray
+from .runtime.array import broadcast_to as broadcast_to
 from .runtime.array import empty as empty
 from .runtime.array import zeros as zeros
 from .runtime.discovery import device as device
@@ -20,3 +24,4 @@ from .runtime.errors import RaceError as RaceError
 from .runtime.interop import asarray as asarray
 from .runtime.kernel import Kernel as Kernel
 from .runtime.kernel import kernel as kernel
+from .runtime.operands import Operands as Operands

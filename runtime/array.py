@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,52 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..dsl.limits import MAX_EXTENT
 from ..dsl.types import TYPE_OF_DTYPE, Vector, as_type
 from .device import Device
 from .discovery import current_device
 from .discovery import device as find_device
+from .errors import DeviceError
 from .memory import Buffer
+from .spec import Shape, Spec, spec_for, view_spec
 
-Shape = tuple[int, ...]
 # Operations that need kernels. The layers above fill this in, as they depend on this one.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
-
-
-class Spec:
-    """All that a launch needs to know of an array, but for where its buffer is.
-
-    Equal specs are nearly always one object, so a launch can look its plan up by their identity.
-    Strides and the offset count elements.
-    """
-
-    __slots__ = ("contiguous", "device", "dtype", "offset", "shape", "size", "strides")
-
-    def __init__(
-        self, device: Device, dtype: np.dtype[Any], shape: Shape, strides: Shape | None, offset: int
-    ) -> None:
-        self.device, self.dtype, self.shape, self.offset = device, dtype, shape, offset
-        self.size = math.prod(shape)
-        dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        if strides is None or not self.size:
-            strides = dense
-        # The stride of an axis with one element means nothing.
-        self.strides = tuple(d if n == 1 else s for n, s, d in zip(shape, strides, dense, strict=True))
-        self.contiguous = self.strides == dense
-        low, high = self.bounds
-        if max(self.size, high, high - low, *shape) > MAX_EXTENT:
-            raise ValueError(f"an array of shape {shape} spans more than the limit of {MAX_EXTENT} elements")
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The first element of the buffer that the array touches, and one past the last."""
-        if not self.size:
-            return self.offset, self.offset
-        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(min(0, r) for r in reach), self.offset + sum(max(0, r) for r in reach) + 1
-
-
-spec_for = functools.lru_cache(maxsize=4096)(Spec)
 
 
 class DeviceArray:
@@ -112,6 +74,7 @@ class DeviceArray:
         """Wait for the device, and return a copy on the host."""
         result = np.empty(self.shape, self.dtype)
         if self.size:
+            self._buffer.before_use(self.device)
             dense = self if self._spec.contiguous else self.copy()
             start = dense._spec.offset * self.dtype.itemsize
             self.device.download(dense._buffer.handle, start, result.reshape(-1).view(np.uint8))
@@ -144,47 +107,40 @@ class DeviceArray:
         OPERATIONS["assign"](result, self)
         return result
 
-    def _viewed(self, transform: Callable[[NDArray[Any]], NDArray[Any]]) -> DeviceArray:
-        """Let NumPy work out a view's geometry, on a stand-in whose memory is never touched."""
-        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides)
-        view = transform(stand_in)
-        start = self._spec.offset * self.dtype.itemsize + view.ctypes.data - stand_in.ctypes.data
-        if any(step % view.itemsize for step in (start, *view.strides)):
-            raise ValueError(
-                f"a view as {view.dtype} must start, and step, on multiples of {view.itemsize} bytes"
-            )
-        strides = tuple(stride // view.itemsize for stride in view.strides)
-        offset = start // view.itemsize if view.size else 0
-        return DeviceArray(self._buffer, spec_for(self.device, view.dtype, view.shape, strides, offset))
+    def _viewed(self, *transform: Any) -> DeviceArray:
+        return DeviceArray(self._buffer, view_spec(self._spec, *transform))
 
     def __getitem__(self, key: Any) -> DeviceArray:
         """A view, by integers, slices, `...` and None."""
         parts = tuple(map(_basic_index, key if isinstance(key, tuple) else (key,)))
-        return self._viewed(lambda array: array[parts if ... in parts else (*parts, ...)])
+        return self._viewed("index", parts)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = self[key]
         if not isinstance(value, DeviceArray):
             value = upload(np.asarray(value, self.dtype), self.device)
+        if value.device is not self.device:
+            raise DeviceError(f"can't assign values on {value.device} into an array on {self.device}")
         if value.dtype != self.dtype:
             raise TypeError(f"can't assign {value.dtype} values into an array of {self.dtype}")
-        source = value.copy() if value._buffer is self._buffer or value._buffer.owner is not None else value
-        OPERATIONS["assign"](target, source._viewed(lambda array: np.broadcast_to(array, target.shape)))
+        source = value.copy() if overlaps(target, value) else value
+        OPERATIONS["assign"](target, broadcast_to(source, target.shape))
 
     def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> DeviceArray:
         """As in NumPy: a view if the strides allow one; otherwise a copy, unless `copy` is False."""
-        extents: Any = shape[0] if len(shape) == 1 else shape
+        extents = _integers(shape[0] if len(shape) == 1 else shape)
         if copy:
             return self.copy().reshape(extents)
         try:
-            return self._viewed(lambda array: array.reshape(extents, copy=False))
+            return self._viewed("reshape", extents)
         except ValueError:
             if copy is False or self._spec.contiguous:
                 raise
         return self.copy().reshape(extents)
 
-    def transpose(self, *axes: Any) -> DeviceArray:
-        return self._viewed(lambda array: array.transpose(*axes))
+    def transpose(self, *axes: int | Sequence[int]) -> DeviceArray:
+        order = _integers(axes[0] if len(axes) == 1 else axes) if axes else None
+        return self._viewed("transpose", order)
 
     @property
     def T(self) -> DeviceArray:
@@ -192,13 +148,32 @@ class DeviceArray:
 
     def view(self, dtype: Any) -> DeviceArray:
         """The same memory as another type."""
-        return self._viewed(lambda array: array.view(element_dtype(dtype)))
+        return self._viewed("view", element_dtype(dtype))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from . import dlpack
+
+        return dlpack.place_of(self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """CUDA and the interpreter share their memory. Any device gives a copy on the host, if asked."""
+        from . import dlpack
+
+        return dlpack.export(self, stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device.backend != "cuda":
             raise AttributeError(f"an array on {self.device} has no CUDA interface")
         self.device.synchronize()
+        self.device.pool.lend(self._buffer)
         data = (self._handle or 0, False)
         return {
             "version": 3,
@@ -209,9 +184,43 @@ class DeviceArray:
         }
 
 
+def overlaps(a: DeviceArray, b: DeviceArray) -> bool:
+    """Whether the stretches of memory that two arrays span have a byte in common."""
+    if not (a._spec.size and b._spec.size) or a._spec.device is not b._spec.device:
+        return False
+    if type(a._handle) is int:
+        # Memory from another library may come in two buffers, so only addresses can tell.
+        distance = b._handle - a._handle
+    elif a._buffer is b._buffer:
+        distance = b._spec.offset * b.dtype.itemsize - a._spec.offset * a.dtype.itemsize
+    else:
+        return False
+    return bool(a._spec.reach[0] - b._spec.reach[1] < distance < a._spec.reach[1] - b._spec.reach[0])
+
+
+def identical(a: DeviceArray, b: DeviceArray) -> bool:
+    """Whether two arrays that share memory have the same elements in the same places."""
+    same_start = a._handle == b._handle if type(a._handle) is int else a._spec.offset == b._spec.offset
+    return bool(same_start and (a.dtype, a.shape, a._spec.strides) == (b.dtype, b.shape, b._spec.strides))
+
+
+def broadcast_to(array: DeviceArray, shape: Sequence[int]) -> DeviceArray:
+    """A view with this shape, by NumPy's rules."""
+    return array if array._spec.shape == shape else array._viewed("broadcast", _integers(shape))
+
+
+def _integers(given: Any) -> Shape:
+    if type(given) is int:
+        return (given,)
+    return tuple(map(operator.index, given if type(given) is tuple or np.iterable(given) else (given,)))
+
+
 def _basic_index(part: Any) -> Any:
-    if part is None or part is ... or isinstance(part, slice):
+    """One part of an index, in a form that can be hashed: a slice becomes a tuple."""
+    if part is None or part is ...:
         return part
+    if isinstance(part, slice):
+        return tuple(n if n is None else operator.index(n) for n in (part.start, part.stop, part.step))
     if isinstance(part, bool) or not isinstance(part, int | np.integer):
         raise IndexError(
             f"a device array is indexed by integers, slices, ... and None, not {type(part).__name__}"
@@ -220,7 +229,7 @@ def _basic_index(part: Any) -> Any:
 
 
 def element_dtype(spelling: Any) -> np.dtype[Any]:
-    """The dtype for `ff.f32`, `float`, or anything that NumPy takes. Python's int and float are 32 bits wide."""
+    """The dtype for `ff.f32` or anything that NumPy takes. Python's int and float are 32 bits wide."""
     scalar = as_type(spelling)
     dtype: np.dtype[Any] = scalar.dtype if scalar else np.dtype(spelling)
     if dtype not in TYPE_OF_DTYPE:
@@ -231,9 +240,7 @@ def element_dtype(spelling: Any) -> np.dtype[Any]:
 
 def empty(shape: int | Sequence[int], dtype: Any = float, device: Device | str | None = None) -> DeviceArray:
     """An array whose contents are not set. A vector type adds an axis for its components."""
-    extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    if any(extent < 0 for extent in extents):
-        raise ValueError(f"the shape {extents} has a negative extent")
+    extents = _integers(shape)
     if isinstance(dtype, type) and issubclass(dtype, Vector):
         extents, dtype = (*extents, dtype.length), dtype.element
     spec = spec_for(find_device(device), element_dtype(dtype), extents, None, 0)

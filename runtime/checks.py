@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,17 +63,27 @@ def _number(where: str, type_name: str, value: Any) -> Any:
     scalar = TYPES[type_name]
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Real if scalar.is_float else numbers.Integral):
+    kind: type = numbers.Real if scalar.is_float else numbers.Integral
+    if not issubclass(type(value), kind):
         raise TypeError(
             f"{where} must be {'a bool' if scalar is BOOL else f'of type {scalar}'}, not {value!r}"
         )
     if scalar.is_float:
-        fits = math.isinf(scalar(float(value))) == math.isinf(value)
+        fits = not sys.float_info.max < abs(value) < math.inf and (
+            math.isinf(scalar(float(value))) == math.isinf(value)
+        )
     else:
         fits = scalar is BOOL or scalar.bounds[0] <= int(value) <= scalar.bounds[1]
     if not fits:
         raise OverflowError(f"{where} is {value}, which does not fit in {scalar}")
     return bool(value) if scalar is BOOL else value
+
+
+def extents_of(value: Any) -> Grid:
+    items = value if isinstance(value, Sequence) else (value,)
+    if bool in map(type, items):
+        raise TypeError("a bool is not a count")
+    return tuple(map(operator.index, items))
 
 
 def launch_grid(signature: Signature, threads: Any, blocks: Any) -> Grid:
@@ -84,12 +95,12 @@ def launch_grid(signature: Signature, threads: Any, blocks: Any) -> Grid:
         why = "its threads cooperate" if wanted == "blocks" else "its threads are independent"
         raise TypeError(f"{name}: {why}, so launch it with {wanted}=...")
     try:
-        grid = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+        grid = extents_of(value)
     except TypeError:
         raise TypeError(f"{name}: {given} must be an integer or a tuple of integers, not {value!r}") from None
     if len(grid) != signature.grid_rank or (in_whole_blocks and len(grid) != len(signature.block)):
         raise ValueError(
-            f"{name}: {given}={value!r} must have one extent for each of the {signature.grid_rank} axes in use"
+            f"{name}: {given}={value!r} must have one extent for each of {signature.grid_rank} axes in use"
         )
     if in_whole_blocks:
         grid = tuple(map(operator.mul, grid, signature.block))

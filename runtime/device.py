@@ -60,6 +60,8 @@ class Device(abc.ABC):
     """
 
     backend: str
+    # Its number among its driver's devices, where other libraries know it by that.
+    ordinal = 0
 
     def __init__(self, name: str, kind: Kind, limits: Limits, target: Target | None) -> None:
         self.name, self.kind, self.limits, self.target = name, kind, limits, target
@@ -67,7 +69,7 @@ class Device(abc.ABC):
         # Whether it was opened by the process that this one forked from, and so can't be used.
         self.inherited = False
         self.pool = Pool(self)
-        self.programs: dict[tuple[str, str], Program] = {}
+        self.programs: dict[tuple[str, EntryPoint], Program] = {}
         self.unread_status: dict[StatusWord, None] = {}
         self.errors: list[Exception] = []
 
@@ -117,6 +119,18 @@ class Device(abc.ABC):
     def handle_at(self, handle: Any, offset: int) -> Any:
         """What to bind for an array that starts `offset` bytes into a buffer."""
         return handle
+
+    def use_stream(self, stream: int) -> None:
+        """Queue this thread's work on a CUDA stream from now on, after all earlier work on any stream."""
+        raise DeviceError(f"{self} has no streams")
+
+    def current_stream(self) -> int:
+        """A CUDA stream that all of this thread's later work will follow."""
+        raise DeviceError(f"{self} has no streams")
+
+    def order_before(self, stream: int) -> None:
+        """Make later work on a CUDA stream wait for all that this device has queued."""
+        raise DeviceError(f"{self} has no streams")
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Any:

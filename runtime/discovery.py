@@ -19,9 +19,9 @@ BACKENDS = (
 )
 HOW_TO_GET = {
     "cuda": "it needs an NVIDIA GPU, its driver, and fourfold's `cuda` extra",
-    "opencl": "install your GPU vendor's OpenCL driver, or PoCL for the CPU (Debian, Ubuntu: pocl-opencl-icd)",
+    "opencl": "install your GPU's OpenCL driver, or PoCL for the CPU (Debian, Ubuntu: pocl-opencl-icd)",
     "webgpu": "install a Vulkan driver (for the CPU on Debian, Ubuntu: mesa-vulkan-drivers and libvulkan1)",
-    "metal": "it needs a Mac",
+    "metal": "fourfold exports Metal but has no driver for it; on a Mac, use webgpu",
 }
 
 _lock = threading.RLock()
@@ -36,11 +36,12 @@ def devices_of(backend: str) -> list[Device]:
         if backend not in _found:
             problems[backend] = []
             module = ".interpreter.device" if backend == "interpreter" else f".drivers.{backend}"
+            found = []
             try:
-                found = list(importlib.import_module(module, __package__).discover(problems[backend]))
+                if backend in BACKENDS:
+                    found = importlib.import_module(module, __package__).discover(problems[backend])
             except (ImportError, OSError, RuntimeError) as error:
                 problems[backend].append(str(error).strip().partition("\n")[0])
-                found = []
             register(backend, sorted(found, key=lambda device: device.kind != "gpu"))
         return _found[backend]
 
@@ -77,6 +78,15 @@ def device(name: str | Device | None = None) -> Device:
         raise DeviceError(f"there is no device {name!r}, only {', '.join(map(str, found))}")
     reasons = "".join(f" ({problem})" for problem in problems[backend])
     raise DeviceError(f"no {backend} device was found{reasons}: {HOW_TO_GET[backend]}")
+
+
+def cuda_device(ordinal: int) -> Device:
+    """The device that another library knows by this number."""
+    device("cuda")
+    for one in devices_of("cuda"):
+        if one.ordinal == ordinal:
+            return one
+    raise DeviceError(f"CUDA device {ordinal} can't be used: {'; '.join(problems['cuda'])}")
 
 
 def current_device() -> Device:

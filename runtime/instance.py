@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,13 @@ from ..dsl import ir
 from ..dsl.errors import UnsupportedError
 from ..dsl.frontend.builder import Watch
 from ..dsl.frontend.values import constant_key
-from .array import DeviceArray, spec_for
+from .array import DeviceArray
 from .checks import Grid, check_coverage
 from .device import Device
 from .errors import DeviceError
-from .interpreter.device import Interpreter
 from .plan import Plan, Sharing, find_sharing, layout_of, shader_plan
+from .settings import checking
+from .spec import spec_for
 
 MAX_PLANS = 512
 
@@ -59,11 +59,11 @@ class Instance:
     def launch(
         self, device: Device, arrays: Sequence[DeviceArray], scalars: Sequence[Any], grid: Grid
     ) -> Plan | None:
-        """Returns the plan, if it suits any arrays with these specs in buffers of their own."""
-        reusable = all(array.size and array._buffer.owner is None for array in arrays)
+        """Returns the plan, if it suits any arrays that have these specs and share memory as these do."""
+        reusable = all(array.size for array in arrays)
         # No driver can bind nothing.
         arrays = [array if array.size else DeviceArray(device.pool.take(16), array._spec) for array in arrays]
-        checked = os.environ.get("FOURFOLD_CHECK", "0") not in ("", "0")
+        checked = checking()
         request = Request(device, arrays, find_sharing(arrays, self.written), grid, checked)
         key = device, grid, checked, request.sharing, *(array._spec for array in arrays)
         if (plan := self._plans.get(key)) is None:
@@ -73,10 +73,13 @@ class Instance:
                 self._plans.clear()
             self._plans[key] = plan
         plan(arrays, scalars)
-        return plan if reusable and len({array._buffer for array in arrays}) == len(arrays) else None
+        return plan if reusable else None
 
     def plan(self, request: Request) -> Plan:
-        if isinstance(request.device, Interpreter):
+        if request.device.target is None:
+            from .interpreter.device import Interpreter
+
+            assert isinstance(request.device, Interpreter)
             return request.device.plan(self.kernel, self.signature, request.grid, request.checked)
         return self.plan_shader(request, *self._shader(request))
 
@@ -102,7 +105,7 @@ class Instance:
     def plan_shader(
         self, request: Request, source: str, entry: EntryPoint, stage: Sequence[int] = ()
     ) -> Plan:
-        """`stage` lists the arrays that go through a contiguous copy. Those that share a binding always do."""
+        """`stage` lists the arrays that go through a contiguous copy, as do all that share a binding."""
         names = [argument.name for argument in self.signature.arrays]
         bindings = [[names.index(name) for name in binding.arrays] for binding in entry.bindings]
         groups = request.sharing.groups

@@ -1,31 +1,26 @@
-"""Taking NumPy arrays and PyTorch tensors to a device, and results back. PyTorch is never imported here."""
+"""Taking NumPy arrays and PyTorch tensors to a device, and results back."""
 
 from __future__ import annotations
 
 import itertools
-import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from ..dsl.types import BF16, TYPE_OF_DTYPE
-from .array import DeviceArray, element_dtype, spec_for, upload
+from ..dsl.types import TYPE_OF_DTYPE
+from . import tensors
+from .array import DeviceArray, element_dtype, upload
 from .device import Device
-from .discovery import current_device
+from .discovery import cuda_device, current_device
 from .discovery import device as find_device
 from .errors import DeviceError
-from .memory import Buffer
+from .spec import may_overlap_itself, spec_for
+from .tensors import is_tensor
 
 _Key = TypeVar("_Key")
-_DTYPE_OF_TORCH = {f"torch.{dtype.name}": dtype for dtype in TYPE_OF_DTYPE}
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def plain_elements(array: NDArray[Any]) -> NDArray[Any]:
@@ -43,10 +38,8 @@ def struct_fields(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
     if dtype.fields is None or dtype.names is None:
         return [dtype]
     sizes = [dtype[name].itemsize for name in dtype.names]
-    if [*(dtype.fields[name][1] for name in dtype.names), dtype.itemsize] != [
-        0,
-        *itertools.accumulate(sizes),
-    ]:
+    offsets = [dtype.fields[name][1] for name in dtype.names]
+    if [*offsets, dtype.itemsize] != [0, *itertools.accumulate(sizes)]:
         raise TypeError(f"the fields of {dtype} must lie in order, with no padding")
     return [scalar for name in dtype.names for scalar in struct_fields(dtype[name])]
 
@@ -58,8 +51,7 @@ def dtype_of(name: str, value: Any) -> np.dtype[Any]:
         if dtype in TYPE_OF_DTYPE and not isinstance(value, np.ma.MaskedArray):
             return dtype
     elif is_tensor(value):
-        if str(value.dtype) in _DTYPE_OF_TORCH:
-            return _DTYPE_OF_TORCH[str(value.dtype)]
+        return tensors.dtype_of(name, value)
     else:
         raise TypeError(
             f"'{name}' must be a device array, NumPy array or PyTorch tensor, not {type(value).__name__}"
@@ -74,7 +66,7 @@ def device_of(arrays: Mapping[str, Any]) -> Device:
         if isinstance(value, DeviceArray):
             homes.setdefault(value.device, name)
         elif is_tensor(value) and value.is_cuda:
-            homes.setdefault(find_device(f"cuda:{value.get_device()}"), name)
+            homes.setdefault(cuda_device(value.get_device()), name)
     if len(homes) > 1:
         places = " and ".join(f"'{name}' is on {home}" for home, name in homes.items())
         raise DeviceError(
@@ -83,22 +75,9 @@ def device_of(arrays: Mapping[str, Any]) -> Device:
     return next(iter(homes), None) or current_device()
 
 
-def _borrow(tensor: Any, device: Device) -> DeviceArray:
-    """A CUDA tensor's own memory. Later work goes to PyTorch's current stream."""
-    dtype = _DTYPE_OF_TORCH[str(tensor.dtype)]
-    device.use_stream(sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream)  # type: ignore[attr-defined]
-    # A buffer starts on a 16-byte boundary.
-    lead = tensor.data_ptr() % 16
-    spec = spec_for(device, dtype, tuple(tensor.shape), tuple(tensor.stride()), lead // dtype.itemsize)
-    return DeviceArray(Buffer(tensor.data_ptr() - lead, spec.bounds[1] * dtype.itemsize, owner=tensor), spec)
-
-
-def _on_host(value: Any) -> NDArray[Any]:
-    if isinstance(value, np.ndarray):
-        return plain_elements(value)
-    tensor, torch = value.detach(), sys.modules["torch"]
-    array: NDArray[Any] = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
-    return array.view(BF16.dtype) if tensor.dtype is torch.bfloat16 else array
+def on_host(value: Any) -> NDArray[Any]:
+    """A view of a NumPy array or CPU tensor."""
+    return plain_elements(value) if isinstance(value, np.ndarray) else tensors.as_numpy(value)
 
 
 def overlapping(ranges: Mapping[_Key, tuple[int, int]]) -> list[list[_Key]]:
@@ -113,35 +92,31 @@ def overlapping(ranges: Mapping[_Key, tuple[int, int]]) -> list[list[_Key]]:
     return groups
 
 
-def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 0
-    for stride, extent in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
-        if stride <= reach:
-            return 0 not in shape
-        reach += stride * (extent - 1)
-    return False
-
-
 class Transfer:
     """A call's array arguments on their device. `finish` brings those that it wrote back to the host."""
 
-    def __init__(self, values: Mapping[str, Any], written: Collection[str]) -> None:
-        self.device = device_of(values)
+    def __init__(
+        self, values: Mapping[str, Any], written: Collection[str], device: Device | None = None
+    ) -> None:
+        self.device = device or device_of(values)
         self.arrays: dict[str, DeviceArray] = {}
-        self._tensors = [values[name] for name in written if is_tensor(values[name])]
         hosts: dict[str, NDArray[Any]] = {}
         for name, value in values.items():
             dtype_of(name, value)
             if isinstance(value, DeviceArray):
                 self.arrays[name] = value
             elif not isinstance(value, np.ndarray) and value.is_cuda:
-                self.arrays[name] = _borrow(value, self.device)
+                self.arrays[name] = tensors.borrow(value)
             else:
-                hosts[name] = _on_host(value)
+                hosts[name] = on_host(value)
+        for array in self.arrays.values():
+            array._buffer.before_use(self.device)
         self._written_hosts = {name: hosts[name] for name in written if name in hosts}
+        self._tensors = [values[name] for name in self._written_hosts if is_tensor(values[name])]
         for name in written:
-            _check_writable(name, hosts[name] if name in hosts else self.arrays[name])
-        for group in overlapping({name: byte_bounds(host) for name, host in hosts.items()}):
+            check_writable(name, hosts[name] if name in hosts else self.arrays[name])
+        spans = {name: byte_bounds(host) if host.size else (0, 0) for name, host in hosts.items()}
+        for group in overlapping(spans):
             if len(group) > 1 and any(name in written for name in group):
                 self._upload_together({name: hosts[name] for name in group})
             else:
@@ -168,12 +143,10 @@ class Transfer:
         for host, result in results:
             host[...] = result
         for tensor in self._tensors:
-            # Autograd must know that a tensor it may have saved has changed.
-            if not tensor.is_inference():
-                sys.modules["torch"].autograd.graph.increment_version(tensor)
+            tensors.mark_changed(tensor)
 
 
-def _check_writable(name: str, array: NDArray[Any] | DeviceArray) -> None:
+def check_writable(name: str, array: NDArray[Any] | DeviceArray) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"'{name}' is written, but it is a read-only array")
     if may_overlap_itself(array.shape, array.strides):
@@ -183,38 +156,35 @@ def _check_writable(name: str, array: NDArray[Any] | DeviceArray) -> None:
 
 
 def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -> DeviceArray:
-    """A device array with these values. A device array or CUDA tensor already in place is not copied.
+    """A device array with these values. What is in place already is not copied.
 
-    Python's own numbers become i32 or f32.
+    That holds for device arrays, and for CUDA memory from PyTorch or through DLPack. Python's own numbers
+    become i32 or f32.
     """
-    if isinstance(value, DeviceArray) or (is_tensor(value) and value.is_cuda):
-        array = Transfer({"value": value}, ()).arrays["value"]
-        if (device is None or find_device(device) is array.device) and (
-            dtype is None or element_dtype(dtype) == array.dtype
+    if is_tensor(value):
+        dtype_of("value", value)
+        # The detached tensor keeps the memory even if the user's is given other data.
+        value = tensors.borrow(value.detach()) if value.is_cuda else tensors.as_numpy(value)
+    elif not isinstance(value, DeviceArray | np.ndarray) and hasattr(value, "__dlpack__"):
+        from . import dlpack
+
+        value = dlpack.adopt(value)
+    if isinstance(value, DeviceArray):
+        if (device is None or find_device(device) is value.device) and (
+            dtype is None or element_dtype(dtype) == value.dtype
         ):
-            return array
-        value, device = array.numpy(), device or array.device
-    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        host = _on_host(np.asarray(value) if isinstance(value, np.generic) else value)
+            return value
+        value, device = value.numpy(), device or value.device
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a device array has no mask; pass `value.filled(...)`")
+    if isinstance(value, np.ndarray | np.generic):
+        host = plain_elements(np.asarray(value))
+        host = host if host.dtype.isnative else host.astype(host.dtype.newbyteorder())
     else:
-        narrow = {"f": np.float32, "i": np.int32}.get(np.asarray(value).dtype.kind)
-        host = np.asarray(value, narrow if dtype is None else element_dtype(dtype))
+        host = np.asarray(value)
+        if dtype is not None or host.dtype.kind in "fiu":
+            plain = float if host.dtype.kind == "f" else int
+            host = np.asarray(value, element_dtype(plain if dtype is None else dtype))
     return upload(
         host if dtype is None else host.astype(element_dtype(dtype), copy=False), find_device(device)
     )
-
-
-def returner(given: Iterable[Any]) -> Callable[[DeviceArray], Any]:
-    """How to hand back a new result as the kind of array that was given."""
-    values = list(given)
-    tensors = [value for value in values if is_tensor(value)]
-    if any(isinstance(value, DeviceArray) for value in values) or any(tensor.is_cuda for tensor in tensors):
-        return lambda array: array
-    return _as_cpu_tensor if tensors else DeviceArray.numpy
-
-
-def _as_cpu_tensor(array: DeviceArray) -> Any:
-    torch, host = sys.modules["torch"], array.numpy()
-    if host.dtype == BF16.dtype:
-        return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(host)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -81,7 +82,8 @@ class Kernel(Launcher):
             if isinstance(value, kind):
                 return (wanted if wanted in (int, float, bool) else scalar)(value)
         elif wanted is not str or isinstance(value, str):
-            if isinstance(value, Hashable):
+            with contextlib.suppress(TypeError):
+                hash(value)
                 return value
             wanted = "value that can't change, such as a tuple"
         wanted_name = getattr(wanted, "__name__", wanted)
@@ -94,7 +96,10 @@ class Kernel(Launcher):
         return [p for p in self.definition.source.parameters if p.kind != "const" or p.name not in bound]
 
     def _describe(self) -> tuple[inspect.Signature, Mapping[str, str]]:
-        kinds = {parameter.name: parameter.kind for parameter in self._free_parameters()}
+        free = self._free_parameters()
+        kinds: dict[str, str] = {parameter.name: parameter.kind for parameter in free}
+        decided = {*self.definition.bindings, *(_type_variable(p) for p in free if p.kind == "array"), None}
+        kinds |= {p.name: "generic" for p in free if p.kind == "value" and _type_variable(p) not in decided}
         declared = self.definition.source.signature
         return declared.replace(parameters=[declared.parameters[name] for name in kinds]), kinds
 
@@ -105,9 +110,9 @@ class Kernel(Launcher):
             value = arguments[parameter.name]
             if parameter.kind == "const":
                 bindings[parameter.name] = self._constant(parameter, value)
-            elif isinstance(parameter.annotation, TypeVar) and parameter.annotation.__name__ not in bindings:
+            elif (variable := _type_variable(parameter)) and variable not in bindings:
                 found = dtype_of(parameter.name, value) if parameter.kind == "array" else type(value)
-                bindings[parameter.annotation.__name__] = as_type(found) or found
+                bindings[variable] = as_type(found) or found
         key = constant_key(tuple(bindings.values()))
         instance = self._instances.get(key)
         if instance is None or not instance.is_current():
@@ -115,6 +120,10 @@ class Kernel(Launcher):
             instance = Instance(signature_of(compiled.kernel), compiled.kernel, compiled.watches)
             self._instances[key] = instance
         return instance
+
+
+def _type_variable(parameter: Parameter) -> str | None:
+    return parameter.annotation.__name__ if isinstance(parameter.annotation, TypeVar) else None
 
 
 def _specialize(generic: Kernel, bindings: dict[str, Any]) -> Kernel:

@@ -1,104 +1,179 @@
 """Calling a kernel from Python.
 
-A call whose arrays look like those of an earlier one finds its plan in a single dictionary look-up.
+There are three ways in, each slower than the one before. The function of fast_call.py takes device arrays
+in buffers of their own. `_other_call` adds CUDA tensors and arrays that share memory. Both only repeat
+launches that `_first_call` has checked and planned, and leave it all that has to be copied to the device.
 """
 
 from __future__ import annotations
 
 import abc
+import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..dsl.frontend.builder import Watch
-from ..dsl.frontend.values import constant_key
-from .checks import check_array, launch_grid, scalar_values
+from .array import DeviceArray
+from .checks import check_array, extents_of, launch_grid, scalar_values
+from .fast_call import make_call
 from .instance import MAX_PLANS, Instance
 from .interop import Transfer
-from .plan import Plan, tuple_getter
+from .plan import Plan
+from .spec import Spec
+from .tensors import borrow, is_tensor
 
-_Getter = Callable[[Sequence[Any]], Sequence[Any]]
+if TYPE_CHECKING:
+    from ..dsl.frontend.builder import Watch
+
+_MAX_OVERLAPS = 64
+
+
+class _Site:
+    """The launches of one instance that have one grid and the same specs."""
+
+    def __init__(self, instance: Instance, specs: Sequence[Spec]) -> None:
+        self.instance, self.device = instance, specs[0].device
+        self.written = [position for position, is_written in enumerate(instance.written) if is_written]
+        self.watches: tuple[Watch, ...] = ()
+        # Pairs that must not overlap unnoticed, and the distances between their addresses at which they do.
+        self._pairs = [
+            (i, j, specs[i].reach[0] - specs[j].reach[1], specs[i].reach[1] - specs[j].reach[0])
+            for i, j in itertools.combinations(range(len(specs)), 2)
+            if instance.written[i] or instance.written[j]
+        ]
+        self.plans: dict[tuple[int, ...], Plan] = {}
+
+    def overlap(self, arrays: Sequence[DeviceArray]) -> tuple[int, ...]:
+        """Empty if no written array shares memory. Otherwise it is equal only for arrays that share alike."""
+        if type(arrays[0]._handle) is int:
+            for i, j, low, high in self._pairs:
+                if low < arrays[j]._handle - arrays[i]._handle < high:
+                    return tuple([array._handle - arrays[i]._handle for array in arrays])
+            return ()
+        buffers = [array._buffer for array in arrays]
+        for i, j, _, _ in self._pairs:
+            if buffers[i] is buffers[j]:
+                return tuple(map(buffers.index, buffers))
+        return ()
 
 
 class Launcher(abc.ABC):
     def __init__(self, name: str) -> None:
         self.__name__ = name
         self._plans: dict[Hashable, tuple[Plan, tuple[Watch, ...]]] = {}
-        # Set by the first call, so that defining a kernel costs nothing.
-        self._arity = -1
-        self._arrays: _Getter
-        self._scalars: _Getter
-        self._constants: _Getter
+        self._sites: dict[Hashable, _Site] = {}
 
     @abc.abstractmethod
     def _describe(self) -> tuple[inspect.Signature, Mapping[str, str]]:
-        """The arguments of a call, and the kind of each: "array", "value" or "const"."""
+        """The arguments of a call, and the kind of each.
+
+        That is "array", "value", "const", or "generic" for a value whose type chooses the instance.
+        """
 
     @abc.abstractmethod
     def _instance(self, arguments: Mapping[str, Any]) -> Instance: ...
 
-    def __call__(self, /, *args: Any, threads: Any = None, blocks: Any = None, **named: Any) -> None:
-        """Launch, without waiting. Give `threads` for independent threads, `blocks` for cooperating ones."""
-        if named or len(args) != self._arity:
-            args = self._bind(args, named)
-        arrays, constants = self._arrays(args), self._constants(args)
+    @functools.cached_property
+    def _call(self) -> Callable[..., None]:
+        """Made at the first call, so that defining a kernel costs nothing."""
+        signature, kinds = self._describe()
+        self._names = tuple(kinds)
+        return make_call(self.__name__, signature, kinds, self._plans, self._other_call)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, threads: Any = None, blocks: Any = None, **named: Any) -> None:
+            """Launch, without waiting. Give `threads` for independent threads, or else `blocks`."""
+
+    else:
+        # A method that passed the arguments on would add a frame to every launch.
+        __call__ = property(operator.attrgetter("_call"))
+
+    def _other_call(
+        self,
+        args: Sequence[Any],
+        given: Sequence[Any],
+        scalars: Sequence[Any],
+        threads: Any,
+        blocks: Any,
+        choices: Hashable,
+    ) -> None:
+        key = [_plain(threads), _plain(blocks), choices]
+        arrays, site = [], None
         try:
-            key = threads, blocks, constants and constant_key(constants), *[array._spec for array in arrays]
-            plan, watches = self._plans[key]
-        except (AttributeError, KeyError, TypeError):
-            return self._first_call(args, threads, blocks)
-        for read, value in watches:
+            for value in given:
+                if type(value) is not DeviceArray:
+                    if not (is_tensor(value) and value.is_cuda) or value.is_neg():
+                        break
+                    value = borrow(value)
+                arrays.append(value)
+                key.append(value._spec)
+            else:
+                site = self._sites.get(tuple(key))
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            pass  # The checks of a first call name the argument.
+        plan = site and site.plans.get(site.overlap(arrays))
+        for read, value in site.watches if site else ():
             if read() is not value:
-                return self._first_call(args, threads, blocks)
-        if len({array._buffer for array in arrays if array._buffer.owner is None}) != len(arrays):
-            return self._first_call(args, threads, blocks)
-        return plan(arrays, self._scalars(args))
+                plan = None
+        if not (site and plan):
+            return self._first_call(args, scalars, threads, blocks, choices)
+        for array in arrays:
+            if array._buffer.owner is not None:
+                array._buffer.before_use(site.device)
+        plan(arrays, scalars)
+        for position in site.written:
+            arrays[position]._buffer.after_write()
 
-    def _bind(self, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        if self._arity < 0:
-            self._python_signature, kinds = self._describe()
-            self._arrays, self._scalars, self._constants = (
-                tuple_getter([position for position, kind in enumerate(kinds.values()) if kind == wanted])
-                for wanted in ("array", "value", "const")
-            )
-            self._names = tuple(kinds)
-            self._defaults = {
-                name: p.default
-                for name, p in self._python_signature.parameters.items()
-                if p.default is not p.empty
-            }
-            self._arity = len(kinds)
-        rest = self._names[len(args) :]
-        available = self._defaults | dict(named)
-        if (
-            len(args) > self._arity
-            or not all(name in rest for name in named)
-            or not all(n in available for n in rest)
-        ):
-            try:
-                self._python_signature.bind(*args, **named)
-            except TypeError as error:
-                raise TypeError(f"{self.__name__}: {error}") from None
-        return *args, *[available[name] for name in rest]
-
-    def _first_call(self, args: tuple[Any, ...], threads: Any, blocks: Any) -> None:
+    def _first_call(
+        self, args: Sequence[Any], scalars: Sequence[Any], threads: Any, blocks: Any, choices: Hashable
+    ) -> None:
         arguments = dict(zip(self._names, args, strict=True))
         instance = self._instance(arguments)
         signature = instance.signature
         for argument in signature.arrays:
             check_array(signature.name, argument, arguments[argument.name])
         grid = launch_grid(signature, threads, blocks)
-        given = {argument.name: arguments[argument.name] for argument in signature.arrays}
         if 0 in grid:
-            scalar_values(signature.name, signature.scalars, self._scalars(args))
+            scalar_values(signature.name, signature.scalars, scalars)
             return
-        transfer = Transfer(given, [argument.name for argument in signature.arrays if argument.is_written])
+        given = {argument.name: arguments[argument.name] for argument in signature.arrays}
+        written = [argument.name for argument in signature.arrays if argument.is_written]
+        transfer = Transfer(given, written)
         arrays = [transfer.arrays[name] for name in given]
-        plan = instance.launch(transfer.device, arrays, self._scalars(args), grid)
+        plan = instance.launch(transfer.device, arrays, scalars, grid)
+        for name in written:
+            transfer.arrays[name]._buffer.after_write()
         transfer.finish()
-        if plan and arrays and all(isinstance(extents, int | tuple | None) for extents in (threads, blocks)):
-            if len(self._plans) >= MAX_PLANS:
+        if plan and arrays:
+            self._remember((_plain(threads), _plain(blocks), choices), instance, arrays, plan)
+
+    def _remember(
+        self, head: tuple[Hashable, ...], instance: Instance, arrays: Sequence[DeviceArray], plan: Plan
+    ) -> None:
+        specs = [array._spec for array in arrays]
+        key = *head, *specs
+        site = self._sites.get(key)
+        if site is None or site.instance is not instance or len(site.plans) >= _MAX_OVERLAPS:
+            if len(self._sites) >= MAX_PLANS:
+                self._sites.clear()
                 self._plans.clear()
-            constants = self._constants(args)
-            key = threads, blocks, constants and constant_key(constants), *[array._spec for array in arrays]
-            self._plans[key] = plan, tuple((read, read()) for read, _ in instance.watches)
+            site = self._sites[key] = _Site(instance, specs)
+        site.watches = tuple((read, read()) for read, _ in instance.watches)
+        overlap = site.overlap(arrays)
+        site.plans[overlap] = plan
+        if not overlap:
+            self._plans[key] = plan, site.watches
+
+
+def _plain(extents: Any) -> Hashable:
+    """`threads` or `blocks` in Python's own integers. An invalid value gives what equals nothing."""
+    if extents is None or type(extents) is int:
+        return extents
+    try:
+        grid = extents_of(extents)
+    except TypeError:
+        return object()
+    return grid if isinstance(extents, Sequence) else grid[0]

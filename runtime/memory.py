@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -14,23 +13,32 @@ _MIN_IDLE_LIMIT = 2**28
 
 
 class Buffer:
-    """Device memory. It goes back to its pool when nothing refers to it.
+    """Device memory. `owner` keeps alive memory that is another library's. An empty one has no handle."""
 
-    `owner` keeps alive memory that belongs to another library. An empty buffer has no handle.
-    """
+    __slots__ = ("handle", "owner", "size")
 
-    __slots__ = ("_free_list", "handle", "owner", "size")
+    def __init__(self, handle: Any, size: int, owner: Any = None) -> None:
+        self.handle, self.size, self.owner = handle, size, owner
 
-    def __init__(
-        self, handle: Any, size: int, free_list: list[Any] | None = None, owner: object = None
-    ) -> None:
-        self.handle, self.size, self.owner, self._free_list = handle, size, owner, free_list
+    def before_use(self, device: Device) -> None:
+        """Order what comes next after the owner's own work."""
+
+    def after_write(self) -> None:
+        """Tell the owner that the contents have changed."""
+
+
+class _PooledBuffer(Buffer):
+    """It goes back to its pool when nothing refers to it."""
+
+    __slots__ = ("free_list",)
+
+    def __init__(self, handle: Any, size: int, free_list: list[Any]) -> None:
+        self.handle, self.size, self.owner, self.free_list = handle, size, None, free_list
 
     def __del__(self) -> None:
         # This may run inside any allocation, so it takes no lock. Work runs in order on one queue, so
         # the next user of the memory comes after every launch that still needs it.
-        if self._free_list is not None:
-            self._free_list.append(self.handle)
+        self.free_list.append(self.handle)
 
 
 def size_class(size: int) -> int:
@@ -43,11 +51,13 @@ class Pool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
-        self._lock = threading.Lock()
+        # Buffers that another library has let go of, though its work on them may not have finished.
+        self._returned: defaultdict[int, list[Any]] = defaultdict(list)
 
     @property
     def idle_bytes(self) -> int:
-        return sum(size * len(handles) for size, handles in list(self._free.items()))
+        lists = (*self._free.items(), *self._returned.items())
+        return sum(size * len(handles) for size, handles in lists)
 
     def take(self, size: int) -> Buffer:
         if size == 0:
@@ -60,11 +70,20 @@ class Pool:
         size = min(size_class(size), limit)
         free_list = self._free[size]
         try:
-            return Buffer(free_list.pop(), size, free_list)
+            return _PooledBuffer(free_list.pop(), size, free_list)
         except IndexError:
-            return Buffer(self._allocate(size), size, free_list)
+            return _PooledBuffer(self._allocate(size), size, free_list)
+
+    def lend(self, buffer: Buffer) -> None:
+        """Note that another library will use this buffer, on a stream of its own."""
+        if isinstance(buffer, _PooledBuffer):
+            buffer.free_list = self._returned[buffer.size]
 
     def _allocate(self, size: int) -> Any:
+        if returned := _drain(self._returned.get(size, [])):
+            self._device.finish()
+            self._free[size] += returned[1:]
+            return returned[0]
         if self.idle_bytes > max(_MIN_IDLE_LIMIT, 4 * size):
             self.release()
         try:
@@ -75,8 +94,18 @@ class Pool:
 
     def release(self) -> None:
         """Give idle memory back to the driver."""
-        with self._lock:
-            self._device.finish()
-            for handles in list(self._free.values()):
-                while handles:
-                    self._device.free(handles.pop())
+        lists = (*self._free.values(), *self._returned.values())
+        idle = [handle for handles in lists for handle in _drain(handles)]
+        self._device.finish()
+        for handle in idle:
+            self._device.free(handle)
+
+
+def _drain(handles: list[Any]) -> list[Any]:
+    """Empty a list that other threads may be taking from."""
+    taken = []
+    try:
+        while True:
+            taken.append(handles.pop())
+    except IndexError:
+        return taken

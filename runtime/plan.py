@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ from typing import Any
 
 from ..codegen.manifest import EntryPoint, Field, Signature
 from ..dsl.ir import Layout
-from .array import DeviceArray, Spec
+from .array import DeviceArray, identical
 from .checks import Grid, scalar_values
 from .device import Device, StatusWord
 from .interop import overlapping
+from .spec import Spec
 
 # Takes the array arguments and the scalar arguments, each in order.
 Plan = Callable[[Sequence[DeviceArray], Sequence[Any]], None]
@@ -46,18 +47,13 @@ def find_sharing(arrays: Sequence[DeviceArray], written: Sequence[bool]) -> Shar
         if len(members) > 1 and any(written[i] for i in members):
             for i in members:
                 groups[i] = members[0] + 1
-                same_as[i] = next(j for j in members if _identical(arrays[i], arrays[j]))
+                same_as[i] = next(j for j in members if identical(arrays[i], arrays[j]))
     return Sharing(tuple(groups), tuple(same_as))
 
 
 def _address_range(array: DeviceArray) -> tuple[int, int]:
-    low, high = (array._buffer.handle + bound * array.dtype.itemsize for bound in array._spec.bounds)
-    return low, high
-
-
-def _identical(a: DeviceArray, b: DeviceArray) -> bool:
-    same_start = a._handle == b._handle if isinstance(a._handle, int) else a._spec.offset == b._spec.offset
-    return bool(same_start and (a.dtype, a.shape, a.strides) == (b.dtype, b.shape, b.strides))
+    low, high = array._spec.reach
+    return array._handle + low, array._handle + high
 
 
 def layout_of(spec: Spec, group: int, offset_pointers: bool, with_row_bound: bool) -> Layout:
@@ -95,52 +91,73 @@ def _packer(fields: Sequence[Field], start: int, end: int) -> struct.Struct:
     return struct.Struct("".join(codes) + "x" * (end - position))
 
 
-def tuple_getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Like `itemgetter`, but always giving a sequence."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+def _parameter_block(
+    entry: EntryPoint, signature: Signature, specs: Sequence[Spec], grid: Grid
+) -> tuple[Callable[..., bytes], Callable[[Sequence[Any]], bytes], bytes]:
+    """Two ways to pack the scalars, and the rest of the block, which comes after them and never changes.
+
+    The first way is quick, and raises if it meets anything but plain numbers that fit. The second takes
+    tuples too, and its errors name the argument.
+    """
+    varying = [field for field in entry.parameters if field.holds == "scalar"]
+    fixed = entry.parameters[len(varying) :]
+    border = fixed[0].offset if fixed else entry.parameters_size
+    named = {argument.name: spec for argument, spec in zip(signature.arrays, specs, strict=True)}
+    tail = _packer(fixed, border, entry.parameters_size).pack(*(_field_value(f, grid, named) for f in fixed))
+    pack, arguments = _packer(varying, 0, border).pack, signature.scalars
+
+    def careful(scalars: Sequence[Any]) -> bytes:
+        return pack(*scalar_values(signature.name, arguments, scalars))
+
+    if any(part.path for argument in arguments for part in argument.parts):
+        return lambda *scalars: careful(scalars), careful, tail
+    flags = [position for position, argument in enumerate(arguments) if argument.parts[0].type == "bool"]
+
+    def with_flags(*scalars: Any) -> bytes:
+        for position in flags:
+            if type(scalars[position]) is not bool:
+                raise TypeError
+        return pack(*scalars)
+
+    return with_flags if flags else pack, careful, tail
+
+
+@functools.cache
+def _plan_maker(bound: tuple[int, ...], has_scalars: bool, has_status: bool) -> Callable[..., Plan]:
+    """Writes out a plan's few lines, as a loop over the arrays would cost a fifth of a launch."""
+    handles = "".join(f"arrays[{position}]._handle, " for position in bound) + "status_handle," * has_status
+    packing = """
+        try:
+            block = quick(*scalars) + tail
+        except Exception:
+            block = None
+        if block is None:
+            block = careful(scalars) + tail"""
+    text = f"""
+def make(launch, quick, careful, tail, status, status_handle, unread):
+    def plan(arrays, scalars):{packing * has_scalars}
+        launch(({handles}), {"block" if has_scalars else "tail"})
+        {"unread[status] = None" * has_status}
+    return plan
+"""
+    names: dict[str, Callable[..., Plan]] = {}
+    exec(compile(text, "<fourfold plan>", "exec"), names)
+    return names["make"]
 
 
 def shader_plan(
     device: Device, source: str, entry: EntryPoint, signature: Signature, specs: Sequence[Spec], grid: Grid
 ) -> Plan:
-    key = source, entry.name
-    if key not in device.programs:
-        device.programs[key] = device.compile(source, entry)
-    launch = device.programs[key].prepare(entry.dispatch.groups(grid))
+    if (program := device.programs.get((source, entry))) is None:
+        program = device.programs[source, entry] = device.compile(source, entry)
+    launch = program.prepare(entry.dispatch.groups(grid))
     names = [argument.name for argument in signature.arrays]
-    bound = tuple_getter([names.index(b.arrays[0]) for b in entry.bindings if b.kind == "array"])
-
-    # The scalars come first in the parameter block, and the rest never changes.
-    varying = [field for field in entry.parameters if field.holds == "scalar"]
-    fixed = entry.parameters[len(varying) :]
-    named_specs = dict(zip(names, specs, strict=True))
-    tail = _packer(fixed, fixed[0].offset, entry.parameters_size).pack(
-        *(_field_value(f, grid, named_specs) for f in fixed)
+    bound = tuple(names.index(binding.arrays[0]) for binding in entry.bindings if binding.kind == "array")
+    status = handle = None
+    if entry.failures:
+        status = StatusWord(device.pool.take(4), signature.name, entry)
+        device.clear(handle := status.buffer.handle, status.buffer.size)
+    make = _plan_maker(bound, bool(signature.scalars), bool(entry.failures))
+    return make(
+        launch, *_parameter_block(entry, signature, specs, grid), status, handle, device.unread_status
     )
-    pack = _packer(varying, 0, fixed[0].offset).pack
-    scalar_arguments = signature.scalars
-    all_plain = all(not part.path and part.type != "bool" for a in scalar_arguments for part in a.parts)
-
-    def parameters(scalars: Sequence[Any]) -> bytes:
-        if all_plain:
-            try:
-                return pack(*scalars) + tail
-            except (struct.error, OverflowError, TypeError):
-                pass  # The checks below name the argument.
-        return pack(*scalar_values(signature.name, scalar_arguments, scalars)) + tail
-
-    def run(arrays: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
-        launch([array._handle for array in bound(arrays)], parameters(scalars) if scalars else tail)
-
-    if not entry.failures:
-        return run
-    status = StatusWord(device.pool.take(4), signature.name, entry)
-    device.clear(status.buffer.handle, status.buffer.size)
-
-    def run_with_status(arrays: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
-        launch([*(array._handle for array in bound(arrays)), status.buffer.handle], parameters(scalars))
-        device.unread_status[status] = None
-
-    return run_with_status

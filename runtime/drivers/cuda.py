@@ -126,15 +126,17 @@ class CudaDevice(ShaderDevice):
             yield stream
 
     def use_stream(self, stream: int) -> None:
-        """Queue this thread's work on `stream` from now on, after all earlier work on any stream."""
         self._thread.stream = stream
+
+    def current_stream(self) -> int:
+        with self._queueing() as stream:
+            return stream
 
     @functools.cached_property
     def _event(self) -> Any:
         return _checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
 
     def order_before(self, stream: int) -> None:
-        """Make later work on `stream` wait for all that this device has queued."""
         with self.lock, self._entered():
             _checked(driver.cuEventRecord(self._event, self._last_stream))
             _checked(driver.cuStreamWaitEvent(stream, self._event, 0))

@@ -31,7 +31,8 @@ def architectures() -> list[str]:
 def compile_cubin(source: str, architecture: str, options: Sequence[str] = ()) -> bytes:
     """Machine code for an architecture such as "sm_90". A failure is a DeviceError that holds the log."""
     # `--minimal` leaves out textures and the device runtime, which take much of a small program's time.
-    flags = (f"--gpu-architecture={architecture}", "--minimal", *options)
+    # NVRTC's own cache would only hold a second copy.
+    flags = (f"--gpu-architecture={architecture}", "--minimal", "--no-cache", *options)
     return files.cached(("nvrtc", version(), *flags, source), lambda: _compile(source, flags))
 
 

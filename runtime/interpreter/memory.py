@@ -87,7 +87,7 @@ class Memory:
     def atomic(
         self, op: str, address: Any, args: Sequence[Any], running: NDArray[np.intp], count: int
     ) -> Any:
-        """Apply an atomic for each of the `running` threads in turn. Returns the old values, for all threads."""
+        """Apply an atomic for each `running` thread in turn. Returns the old values, for all threads."""
         addresses, *operands = (np.broadcast_to(values, count)[running] for values in (address, *args))
         order = np.argsort(addresses, kind="stable")
         addresses, operands = addresses[order], [operand[order] for operand in operands]

@@ -12,7 +12,6 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import extras
-from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ....codegen.manifest import Binding, Dispatch, EntryPoint
 from ....codegen.targets import WGSL
@@ -23,6 +22,8 @@ from ..common import first_line
 from .device import WebGPUDevice
 
 _FEATURES = {"subgroup", "timestamp-query", "shader-f16"}
+# NVIDIA and lavapipe. Other drivers choose a width for each shader, and wgpu does not report the range.
+_FIXED_WIDTH_VENDORS = (0x10DE, 0x10005)
 _PROBE_THREADS = 128
 _SUBGROUP_PROBE = f"""
 @group(0) @binding(0) var<storage, read_write> words: array<u32>;
@@ -74,16 +75,14 @@ def _probe(device: WebGPUDevice, source: str, threads: int, start: list[int]) ->
 
 def _subgroup_width(device: WebGPUDevice, adapter: Any) -> int:
     """The width, if it is fixed and subgroups are runs of consecutive threads; otherwise 0."""
-    # wgpu's own `adapter.info` does not pass these on.
-    info = ffi.new("WGPUAdapterInfo *")
-    lib.wgpuAdapterGetInfo(adapter._internal, info)
-    width, widest = int(info.subgroupMinSize), info.subgroupMaxSize
-    lib.wgpuAdapterInfoFreeMembers(info[0])
-    if "subgroup" not in adapter.features or width != widest or not 1 < width <= MAX_SUBGROUP:
+    fixed = adapter.info["vendor_id"] in _FIXED_WIDTH_VENDORS or adapter.info["device"].startswith("Apple")
+    if not fixed or "subgroup" not in adapter.features:
         return 0
     try:
         seen = _probe(device, _SUBGROUP_PROBE, _PROBE_THREADS, [0] * 4 * _PROBE_THREADS)
     except RuntimeError:
+        return 0
+    if not 1 < (width := int(seen[0])) <= MAX_SUBGROUP:
         return 0
     lane = np.arange(_PROBE_THREADS) % width
     first = np.arange(_PROBE_THREADS) - lane
