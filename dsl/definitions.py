@@ -6,9 +6,11 @@ import ast
 import functools
 import inspect
 import math
+import numbers
 import sys
 import types
 import typing
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -53,7 +55,10 @@ class Source:
         text = "".join(self._lines)
         if len(text) > MAX_SOURCE_BYTES:
             raise CompileError(f"the source file is over the limit of {MAX_SOURCE_BYTES} characters", where)
-        node = _definitions_in(text).get((code.co_firstlineno, code.co_name))
+        try:
+            node = _definitions_in(text).get((code.co_firstlineno, code.co_name))
+        except RecursionError:
+            raise CompileError("the source file is nested too deeply for Python's `ast`", where) from None
         if node is None:
             raise CompileError(
                 f"Python can't find the source of '{code.co_name}'",
@@ -90,7 +95,7 @@ class Source:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return inspect.signature(self.function, follow_wrapped=False)
 
     @functools.cached_property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -100,6 +105,12 @@ class Source:
                 "*args and **kwargs are not supported", self.span(starred), "name each argument"
             )
         nodes = (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)
+        if [node.arg for node in nodes] != list(self.signature.parameters):
+            raise CompileError(
+                f"this is no longer the source of '{self.function.__name__}'",
+                self.span(self.node),
+                "the file has changed since it was imported, so import it again",
+            )
         return tuple(map(self._parameter, self.signature.parameters.values(), nodes))
 
     @functools.cached_property
@@ -143,7 +154,9 @@ def _enclosing_names(function: types.FunctionType) -> dict[str, Any]:
 def _definitions_in(text: str) -> dict[tuple[int, str], ast.FunctionDef]:
     """A file's functions, by first line and name. Parsing the whole file copes with any indentation."""
     try:
-        tree = ast.parse(text)
+        # Python gave its warnings when it imported the file.
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
     except SyntaxError:
         return {}
     return {
@@ -207,13 +220,14 @@ class KernelDefinition:
     def block_shape(self, constants: Mapping[str, Any]) -> tuple[int, ...]:
         if self.block is None:
             return ()
-        sizes = self.block if isinstance(self.block, tuple) else (self.block,)
+        block = constants.get(self.block, self.block) if isinstance(self.block, str) else self.block
+        sizes = block if isinstance(block, tuple) else (block,)
         shape = tuple(constants.get(size, size) if isinstance(size, str) else size for size in sizes)
-        valid = 1 <= len(shape) <= 3 and all(type(size) is int and size > 0 for size in shape)
-        if not valid or math.prod(shape) > MAX_BLOCK:
+        valid = 1 <= len(shape) <= 3 and all(isinstance(n, numbers.Integral) and int(n) > 0 for n in shape)
+        if not valid or math.prod(map(int, shape)) > MAX_BLOCK:
             raise CompileError(
                 f"block={shape[0] if len(shape) == 1 else shape!r} is not a block shape",
                 self.source.span(self.source.node),
-                f"give one to three positive integers, or names of Const parameters, with {MAX_BLOCK} threads at most",
+                f"give 1 to 3 positive integers or names of Const parameters, for up to {MAX_BLOCK} threads",
             )
-        return shape
+        return tuple(map(int, shape))

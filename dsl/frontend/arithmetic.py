@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import ir, ops
-from ..build import cast, literal, op
+from ..build import all_of, cast, literal, op
 from ..types import BOOL, F32, F64, I32, Type, Vector
 from .builder import Builder
-from .coercion import coerce, common_type, is_weak, natural_type, to_expr
+from .coercion import coerce, common_type, is_choice, is_provisional, is_weak, natural_type, to_expr
 from .values import Group, Scalar, Static, Value, constant_of, describe, number_of
 
 _MAX_CONSTANT_BITS = 4096
+# Python keeps a long chain of operands flat, but the IR nests it. So it is cut into pieces of this length.
+MAX_CHAIN = 16
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # On integers with no width yet, these mean exactly what they do in Python.
@@ -43,7 +45,7 @@ def apply(builder: Builder, name: str, args: Sequence[Value]) -> Value:
     if any(isinstance(arg, Group) and arg.kind is Vector for arg in args):
         return _componentwise(builder, name, args)
     if name == "pow" and (power := _integer_power(builder, *args)) is not None:
-        return power
+        return _result(power.expr, args) if isinstance(power, Scalar) else power
     numbers = [number for arg in args if (number := number_of(arg)) is not None]
     if len(numbers) == len(args) and (folded := _fold(builder, name, numbers)) is not None:
         return Static(folded)
@@ -59,14 +61,22 @@ def apply(builder: Builder, name: str, args: Sequence[Value]) -> Value:
         return Scalar(op("bitand" if name == "min" else "bitor", *(to_expr(builder, arg) for arg in args)))
     operand = _operand_type(builder, info, shared)
     result = op(name, *(coerce(builder, arg, operand) for arg in args))
-    return Scalar(result, weak=info.result is None and all(map(_is_provisional, args)))
+    return _result(result, args) if info.result is None else Scalar(result)
 
 
-def _is_provisional(value: Value) -> bool:
-    """Whether this is made of literals and variables whose type is still open."""
-    if isinstance(value, Scalar):
-        return value.weak and not (isinstance(value.expr, ir.Op) and value.expr.op == "select")
-    return is_weak(value)
+def _result(expr: ir.Expr, args: Sequence[Value]) -> Scalar:
+    """What is made only of literals and of variables whose type is still open has an open type too."""
+    weak = all(is_weak(arg) and not is_choice(arg) for arg in args)
+    return Scalar(expr, weak=weak and any(map(is_provisional, args)))
+
+
+def conjunction(builder: Builder, conditions: Iterable[ir.Expr]) -> ir.Expr:
+    """Whether all hold. Any of them may be evaluated."""
+    listed = list(conditions)
+    while len(listed) > MAX_CHAIN:
+        pieces = (all_of(listed[start : start + MAX_CHAIN]) for start in range(0, len(listed), MAX_CHAIN))
+        listed = [piece if isinstance(piece, ir.Literal) else builder.temporary(piece) for piece in pieces]
+    return all_of(listed)
 
 
 def _operand_type(builder: Builder, info: ops.OpInfo, shared: Type) -> Type:
@@ -128,8 +138,7 @@ def _shift(builder: Builder, name: str, value: Value, count: Value) -> Value:
         amount = coerce(builder, count, count_type)
         if count_type.size > operand.size:
             amount = op("min", cast(amount, count_type.unsigned), operand.bits)
-    result = op(name, coerce(builder, value, operand), cast(amount, operand))
-    return Scalar(result, weak=_is_provisional(value) and _is_provisional(count))
+    return _result(op(name, coerce(builder, value, operand), cast(amount, operand)), (value, count))
 
 
 def _integer_power(builder: Builder, base: Value, exponent: Value) -> Value | None:
@@ -138,18 +147,17 @@ def _integer_power(builder: Builder, base: Value, exponent: Value) -> Value | No
     if (number := number_of(base)) is not None and isinstance(exponent, Static):
         if shared.is_float or exponent.value < 0:
             return None
-        return Static(
-            _check_size(
-                builder, int(number) ** min(exponent.value, _MAX_CONSTANT_BITS + 2 + exponent.value % 2)
-            )
-        )
+        # A greater exponent gives the same for 0, 1 and -1, and is as surely too large for the rest.
+        enough = _MAX_CONSTANT_BITS // max(1, int(number).bit_length() - 1) // 2 * 2 + 2
+        return Static(_check_size(builder, int(number) ** min(exponent.value, enough + exponent.value % 2)))
     if shared.is_float and fixed not in (0, 1, 2, 3, 4):
         return None
     operand = I32 if shared is BOOL else shared
-    if fixed is None:
-        return _power_loop(builder, coerce(builder, base, operand), coerce(builder, exponent, operand))
-    if fixed < 0:
+    if fixed is not None and fixed < 0:
         return None
+    count = coerce(builder, exponent, operand)
+    if fixed is None:
+        return _power_loop(builder, coerce(builder, base, operand), count)
     factor = builder.share(Scalar(coerce(builder, base, operand)))
     result: Value = factor if fixed else Scalar(literal(1, operand))
     for bit in bin(int(fixed))[3:]:
@@ -178,9 +186,15 @@ def _power_loop(builder: Builder, base: ir.Expr, exponent: ir.Expr) -> Value:
 
 
 def round_to_integer(builder: Builder, name: str, value: Value) -> Value:
-    """Python's `round`, `math.floor`, `math.ceil` and `math.trunc`, which give integers."""
+    """Python's `int`, `round`, `math.floor`, `math.ceil` and `math.trunc`, which give integers."""
+    if isinstance(value, Group) and value.kind is Vector:
+        return Group(Vector, tuple(round_to_integer(builder, name, item) for item in value.items))
+    if not natural_type(builder, value).is_float:
+        is_bool = natural_type(builder, value) is BOOL
+        return apply(builder, "add", (value, Static(0))) if is_bool else value
     rounded = apply(builder, name, (value,))
     if isinstance(rounded, Static) and math.isfinite(rounded.value):
         return Static(int(rounded.value))
     expr = to_expr(builder, rounded)
-    return Scalar(cast(expr, I32), rounded=expr) if expr.type.is_float else rounded
+    # A cast truncates by itself.
+    return Scalar(cast(to_expr(builder, value) if name == "trunc" else expr, I32), rounded=expr)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import ir
 from ..build import bitcast, cast, hint_of, literal, op, product
-from ..limits import MAX_EXTENT, MAX_LOCAL_BYTES, MAX_SHARED_BYTES
+from ..limits import MAX_EXTENT, MAX_LOCAL_BYTES, MAX_RANK, MAX_SHARED_BYTES
 from ..types import BOOL, I32, U32, Type
 from .builder import ArrayState, Builder
 from .coercion import check_structure, coerce, for_store, natural_type
@@ -49,17 +49,19 @@ def declare_scratch(
     builder: Builder, hint: str, space: ir.Space, element: ValueType, shape: Value
 ) -> ArrayRef:
     extents = [constant_of(item) for item in (shape.items if isinstance(shape, Group) else (shape,))]
-    sizes = tuple(extent for extent in extents if isinstance(extent, int) and extent > 0)
+    sizes = tuple(int(extent) for extent in extents if isinstance(extent, int) and extent > 0)
     if not sizes or len(sizes) < len(extents):
         raise builder.error(
             f"the shape of a {space} array must be positive integers known at compile time",
             "use a literal, a constant from outside the kernel, or a Const[int] parameter",
         )
+    if len(sizes) > MAX_RANK:
+        raise builder.error(f"an array has {MAX_RANK} axes at most")
     size = math.prod(sizes) * sum(type.size for type in leaf_types(element))
     limit = MAX_LOCAL_BYTES if space == "local" else MAX_SHARED_BYTES
     if size > limit:
         raise builder.error(
-            f"this {space} array takes {size} bytes; the limit is {limit}", "pass in a scratch array"
+            f"this {space} array takes more than the limit of {limit} bytes", "pass in a scratch array"
         )
     names = tuple(map(builder.names.fresh, leaf_names(hint, blank(element))))
     for name, type in zip(names, leaf_types(element), strict=True):
@@ -122,7 +124,8 @@ def _index(builder: Builder, array: ArrayRef, axis: int, value: Value) -> ir.Exp
     if (fixed := constant_of(value)) is not None:
         known = constant_of(length) or MAX_EXTENT
         if not -known <= fixed < known:
-            raise builder.error(f"index {fixed} is out of bounds for '{hint_of(array.names[0])}'")
+            name = hint_of(array.names[0]).lstrip("~")
+            raise builder.error(f"the index {describe(Static(fixed))} is out of bounds for '{name}'")
         return literal(fixed) if fixed >= 0 else op("sub", coerce(builder, length, I32), -fixed)
     expr = coerce(builder, value, type)
     # An index that i32 can't hold must stay out of bounds, not wrap into them.
@@ -178,7 +181,9 @@ def _check_fits(builder: Builder, value: Value, type: ValueType) -> None:
 
 def load_bytes(builder: Builder, array: ArrayRef, offset: Value, type: Type) -> ir.Expr:
     """`ff.load`: the bits of a `type`, put together from single bytes so that any offset works."""
-    *leading, last = indices_of(builder, array, builder.share(offset))
+    if not (indices := indices_of(builder, array, builder.share(offset))):
+        raise builder.error("ff.load needs an offset in bytes")
+    *leading, last = indices
     word = type.unsigned if type.size > 4 else U32
     parts = [
         op("shl", cast(ir.Load(array.names[0], (*leading, op("add", last, byte)), I32), word), 8 * byte)

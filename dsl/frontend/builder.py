@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import ir
 from ..analysis.usage import reads_memory
-from ..build import Names
+from ..build import Names, hint_of
 from ..definitions import Source
 from ..errors import NOWHERE, CompileError, Span
 from ..limits import MAX_EXPANSION, MAX_RANK
@@ -32,7 +32,7 @@ class SlotFacts:
 
 @dataclass
 class ArrayState:
-    """`decl.shape` of an argument leaves out the axis of its fields, and grows until indexing fixes its rank."""
+    """An argument's `decl.shape` leaves out the axis of its fields, and grows until its rank is fixed."""
 
     decl: ir.ArrayDecl
     ranked_at: Span = NOWHERE
@@ -54,7 +54,7 @@ class Builder:
     span: Span = NOWHERE
     cooperative: bool = False
     unrolling: int = 0
-    _expansion: int = 0
+    expansion: int = 0
 
     def error(self, message: str, hint: str = "") -> CompileError:
         return CompileError(message, self.span, hint)
@@ -80,8 +80,8 @@ class Builder:
             self.charge(1)
 
     def charge(self, nodes: int) -> None:
-        self._expansion += nodes
-        if self._expansion > MAX_EXPANSION:
+        self.expansion += nodes
+        if self.expansion > MAX_EXPANSION:
             raise self.error(
                 f"unrolling and inlining make this kernel larger than the limit of {MAX_EXPANSION} nodes",
                 "use a plain `range` loop, or call the device function in a loop",
@@ -135,7 +135,8 @@ class Builder:
             state.ranked_at = self.span if exact or rank > known else state.ranked_at
         elif rank > known or (exact and rank < known):
             raise self.error(
-                f"'{name.partition('.')[0]}' has {_axes(rank)} here, but {_axes(known)} at line {state.ranked_at.line}",
+                f"'{hint_of(name).lstrip('~')}' has {_axes(rank)} here, "
+                f"but {_axes(known)} at line {state.ranked_at.line}",
                 "give an index for every axis, as in a[i, j]",
             )
 

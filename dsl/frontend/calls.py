@@ -6,19 +6,20 @@ import ast
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import ir, language, ops
-from ..build import all_of, negate
+from ..build import negate
 from ..definitions import Func
-from ..types import F32, Type, Vector, as_type, is_struct
+from ..types import F32, F64, Type, Vector, as_type, is_struct, vector
 from . import arrays, expressions, functions, intrinsics
-from .arithmetic import apply, round_to_integer
+from .arithmetic import MAX_CHAIN, apply, conjunction, round_to_integer
 from .builder import Builder
-from .coercion import coerce_to, explicit_cast, natural_type, resolve_type, truth, type_of
+from .coercion import coerce_to, explicit_cast, field_annotations, natural_type, resolve_type, truth, type_of
 from .scope import Scope
 from .values import (
+    NONE,
     ArrayRef,
     Group,
     GroupType,
@@ -48,17 +49,19 @@ def constant_integer(builder: Builder, value: Value, what: str) -> int:
         raise builder.error(
             f"{what} must be an integer known at compile time", "use a literal, or a Const[int] parameter"
         )
-    return fixed
+    return int(fixed)
 
 
-def evaluate_call(scope: Scope, node: ast.Call, name_hint: str = "~array") -> Value:
-    """`name_hint` is what to call an array that the call makes."""
+def evaluate_call(scope: Scope, node: ast.Call) -> Value:
     builder = scope.builder
     callee = expressions.evaluate(scope, node.func)
     if any(keyword.arg is None for keyword in node.keywords):
         raise builder.error("** is not supported in a call", "name each argument")
     if isinstance(callee, Static) and callee.value is print:
         return _print(scope, node)
+    if isinstance(callee, Static) and not _is_callable(callee.value):
+        # What is wrong with the callee says more than what may be wrong with its arguments.
+        raise _uncallable(builder, callee)
     values = expressions.evaluate_all(scope, [*node.args, *(keyword.value for keyword in node.keywords)])
     positional = len(values) - len(node.keywords)
     keywords = {
@@ -66,6 +69,7 @@ def evaluate_call(scope: Scope, node: ast.Call, name_hint: str = "~array") -> Va
     }
     if isinstance(callee, Static) and isinstance(callee.value, language.Intrinsic):
         arguments = bind(builder, callee.value.name, callee.value.signature, values[:positional], keywords)
+        name_hint = target.id if isinstance(target := scope.targets.get(node), ast.Name) else "~array"
         return intrinsics.lower(scope, callee.value.name, arguments, name_hint)
     return call(builder, callee, values[:positional], keywords)
 
@@ -89,7 +93,7 @@ def call(builder: Builder, callee: Value, args: Sequence[Value], keywords: Keywo
     if not isinstance(callee, Static):
         raise builder.error(f"{describe(callee)} can't be called")
     target = callee.value
-    name = getattr(target, "__name__", repr(target))
+    name = getattr(target, "__name__", None) or describe(callee)
     if isinstance(target, Func):
         return functions.call(
             builder, target.source, bind(builder, name, target.source.signature, args, keywords)
@@ -98,25 +102,41 @@ def call(builder: Builder, callee: Value, args: Sequence[Value], keywords: Keywo
         return functions.call_compiled(builder, target, args)
     if is_struct(target):
         fields = bind(builder, name, inspect.signature(target), args, keywords)
-        return coerce_to(builder, Group(tuple, tuple(fields.values())), resolve_type(builder, target, {}))
+        return _make_struct(builder, target, fields.values())
     handler = _handler_for(target)
     if handler is None:
-        raise builder.error(f"'{name}' can't be called from a kernel", _uncallable_hint(target))
+        raise _uncallable(builder, callee)
     if keywords:
         raise builder.error(f"{name}() takes no keyword arguments in a kernel")
     try:
         inspect.signature(handler).bind(builder, *args)
     except TypeError:
-        raise builder.error(f"{name}() does not take {len(args)} arguments in a kernel") from None
+        raise builder.error(f"{name}() does not take {_arguments(len(args))} in a kernel") from None
     return handler(builder, *args)
 
 
-def _uncallable_hint(target: object) -> str:
+def _arguments(count: int) -> str:
+    return "1 argument" if count == 1 else f"{count} arguments"
+
+
+def _is_callable(target: object) -> bool:
+    known = isinstance(target, Func | ir.Function | language.Intrinsic) or is_struct(target)
+    return known or _handler_for(target) is not None
+
+
+def _uncallable(builder: Builder, callee: Static) -> Exception:
+    target, hint = callee.value, "use the maths in `ff` or `math`, or compute it outside the kernel"
     if target is range or target is language.unroll:
-        return "it only works as the subject of a `for` loop"
-    if inspect.isfunction(target):
-        return "decorate it with @ff.func, or call it outside the kernel and use the result"
-    return "use the maths in `ff` or `math`, or compute it outside the kernel"
+        hint = "it only works as the subject of a `for` loop"
+    elif any(target is function for function in (enumerate, reversed, zip)):
+        hint = "loop over a range, and index with its counter"
+    elif isinstance(target, language.Intrinsic):
+        hint = "give a function of two values that is decorated with @ff.func"
+    elif inspect.isfunction(getattr(target, "__wrapped__", target)):
+        hint = "decorate it with @ff.func, or call it outside the kernel and use the result"
+    return builder.error(
+        f"{describe(callee)} can't be called from a kernel", hint if callable(target) else ""
+    )
 
 
 def _handler_for(target: Any) -> Callable[..., Value] | None:
@@ -124,9 +144,13 @@ def _handler_for(target: Any) -> Callable[..., Value] | None:
         return functools.partial(_operation, target.info.name)
     if isinstance(target, GroupType) or (isinstance(target, type) and issubclass(target, Vector)):
         return functools.partial(_construct, target)
+    if target is int:
+        return lambda builder, value: round_to_integer(builder, "trunc", value)
+    if target is float:
+        return _float
     if (scalar := as_type(target)) is not None:
-        return functools.partial(_cast, target, scalar)
-    if not inspect.isbuiltin(target) and target is not type:
+        return functools.partial(_cast, scalar)
+    if not inspect.isbuiltin(target) and target is not type and target is not vector:
         return None
     if target in _ROUNDINGS:
         return lambda builder, value: round_to_integer(builder, _ROUNDINGS[target], value)
@@ -140,7 +164,18 @@ def _handler_for(target: Any) -> Callable[..., Value] | None:
 
 
 def _float(builder: Builder, value: Value) -> Value:
-    return value if natural_type(builder, value).is_float else _cast(float, F32, builder, value)
+    """Python's `float` sets no width, so it does not narrow what has one."""
+    if isinstance(value, Group) and value.kind is Vector:
+        return Group(Vector, tuple(_float(builder, item) for item in value.items))
+    if isinstance(value, Static) and isinstance(value.value, str):
+        try:
+            return Static(float(value.value))
+        except ValueError as error:
+            raise builder.error(str(error)) from None
+    if number_of(value) is not None:
+        return apply(builder, "mul", (value, Static(1.0)))
+    source = natural_type(builder, value)
+    return value if source.is_float else explicit_cast(builder, value, F64 if source.size == 8 else F32)
 
 
 def _operation(name: str, builder: Builder, *args: Value) -> Value:
@@ -149,7 +184,7 @@ def _operation(name: str, builder: Builder, *args: Value) -> Value:
             builder, name, expressions.unpack(builder, args[0], None) if len(args) == 1 else args
         )
     if len(args) != ops.OPS[name].arity:
-        raise builder.error(f"{name}() takes {ops.OPS[name].arity} arguments, not {len(args)}")
+        raise builder.error(f"{name}() takes {_arguments(ops.OPS[name].arity)}, not {len(args)}")
     return apply(builder, name, args)
 
 
@@ -158,29 +193,27 @@ def _fold_items(builder: Builder, name: str, items: Sequence[Value]) -> Value:
         raise builder.error(f"{name}() of an empty tuple")
     result = items[0]
     for count, item in enumerate(items[1:], start=1):
-        result = apply(builder, name, (builder.share(result) if count % 16 == 0 else result, item))
+        result = apply(builder, name, (builder.share(result) if count % MAX_CHAIN == 0 else result, item))
     return result
 
 
-def _cast(spelling: object, to: Type, builder: Builder, value: Value) -> Value:
+def _cast(to: Type, builder: Builder, value: Value) -> Value:
     if isinstance(value, Group) and value.kind is Vector:
         return Group(Vector, tuple(explicit_cast(builder, item, to) for item in value.items))
-    if spelling is float and isinstance(value, Static) and isinstance(value.value, str):
-        try:
-            return Static(float(value.value))
-        except ValueError as error:
-            raise builder.error(str(error)) from None
-    # Python's own `int` and `float` set no width, so they don't narrow what has one.
-    if spelling is float and number_of(value) is not None:
-        return apply(builder, "mul", (value, Static(1.0)))
-    if spelling in (int, float) and natural_type(builder, value).kind in (
-        to.kind,
-        "unsigned" if spelling is int else "",
-    ):
-        return value
-    if spelling is int and (number := number_of(value)) is not None and math.isfinite(number):
-        return Static(int(number))
     return explicit_cast(builder, value, to)
+
+
+def _vector_type(builder: Builder, element: Value, length: Value) -> Value:
+    spelling = element.value if isinstance(element, Static) else describe(element)
+    try:
+        return Static(vector(spelling, constant_integer(builder, length, "a vector's length")))
+    except TypeError as error:
+        raise builder.error(str(error)) from None
+
+
+def _make_struct(builder: Builder, struct: type, fields: Iterable[Value]) -> Value:
+    pairs = zip(fields, field_annotations(builder, struct), strict=True)
+    return Group(struct, tuple(functions.as_annotated(builder, *pair, {}) for pair in pairs))
 
 
 def _construct(spelling: object, builder: Builder, *args: Value) -> Value:
@@ -204,8 +237,7 @@ def _method(builder: Builder, method: Method, args: Sequence[Value], keywords: K
         return Static(owner.value.bit_length())
     if not isinstance(owner, Group) or args or not set(keywords) <= set(owner.field_names):
         raise builder.error(f"wrong arguments for {method.name}()")
-    items = tuple(keywords.get(name, item) for name, item in zip(owner.field_names, owner.items, strict=True))
-    return coerce_to(builder, Group(tuple, items), type_of(builder, owner))
+    return _make_struct(builder, owner.kind, map(keywords.get, owner.field_names, owner.items))
 
 
 def _length(builder: Builder, value: Value) -> Value:
@@ -220,13 +252,14 @@ def _sum(builder: Builder, items: Value) -> Value:
 
 
 def _all(builder: Builder, items: Value) -> Value:
-    return Scalar(all_of(truth(builder, item) for item in expressions.unpack(builder, items, None)))
+    return Scalar(
+        conjunction(builder, (truth(builder, item) for item in expressions.unpack(builder, items, None)))
+    )
 
 
 def _any(builder: Builder, items: Value) -> Value:
-    return Scalar(
-        negate(all_of(negate(truth(builder, item)) for item in expressions.unpack(builder, items, None)))
-    )
+    misses = (negate(truth(builder, item)) for item in expressions.unpack(builder, items, None))
+    return Scalar(negate(conjunction(builder, misses)))
 
 
 def _divmod(builder: Builder, a: Value, b: Value) -> Value:
@@ -246,6 +279,7 @@ _SPECIAL: dict[object, Callable[..., Value]] = {
     any: _any,
     divmod: _divmod,
     type: lambda builder, value: Static(spelling_of(type_of(builder, value))),
+    vector: _vector_type,
     math.log: _log,
     math.degrees: lambda builder, x: apply(builder, "mul", (x, Static(math.degrees(1.0)))),
     math.radians: lambda builder, x: apply(builder, "mul", (x, Static(math.radians(1.0)))),
@@ -280,4 +314,4 @@ def _print(scope: Scope, node: ast.Call) -> Value:
                 )
             add(expressions.evaluate(scope, part.value if isinstance(part, ast.FormattedValue) else part))
     builder.emit(ir.Debug, (ir.Print(tuple(pieces), tuple(values), span=builder.span),))
-    return Static(None)
+    return NONE

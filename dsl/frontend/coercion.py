@@ -9,13 +9,23 @@ from typing import Any, TypeVar
 
 from .. import ir
 from ..build import cast, literal, op
-from ..types import BOOL, F32, F64, I32, I64, U32, U64, Type, Vector, as_type, is_struct
+from ..types import BOOL, F32, F64, I32, I64, TYPES, U32, U64, Type, Vector, as_type, is_struct
 from .builder import Builder
-from .values import Group, GroupType, Scalar, Static, Value, ValueType, describe, number_of
+from .values import Group, GroupType, Scalar, Static, Value, ValueType, describe, describe_type, number_of
 
 
 def is_weak(value: Value) -> bool:
     return value.weak if isinstance(value, Scalar) else type(number_of(value)) not in (bool, type(None))
+
+
+def is_choice(value: Value) -> bool:
+    """Whether this is a run-time choice between literals, such as `1 if c else 0`."""
+    return isinstance(value, Scalar) and value.weak and getattr(value.expr, "op", None) == "select"
+
+
+def is_provisional(value: Value) -> bool:
+    """Whether this comes from a variable whose type is still open. Only a probing pass has such values."""
+    return isinstance(value, Scalar) and value.weak and not is_choice(value)
 
 
 def natural_type(builder: Builder, value: Value) -> Type:
@@ -67,17 +77,24 @@ def common_type(builder: Builder, values: Sequence[Value]) -> Type:
 
 def fit_literal(builder: Builder, number: ir.Number, to: Type) -> ir.Literal:
     if to.is_float:
-        if abs(number) < 2**1024 and math.isinf((rounded := literal(number, to)).value) == math.isinf(number):
+        rounded = literal(_as_float(number), to)
+        if math.isfinite(rounded.value) or (isinstance(number, float) and not math.isfinite(number)):
             return rounded
-        if isinstance(number, float) and not math.isfinite(number):
-            return literal(number, to)
-        raise builder.error(f"{number} does not fit in {to}", "write f64(...), or math.inf")
+        raise builder.error(f"{describe(Static(number))} does not fit in {to}", "write f64(...), or math.inf")
     if to.bounds[0] <= number <= to.bounds[1]:
         return literal(number, to)
     wider = next((t for t in (I32, U32, I64, U64) if t.bounds[0] <= number <= t.bounds[1]), None)
     hint = f"write {wider}({number})" if wider else "no integer type is wide enough"
-    shown = number if abs(number) < 2**128 else "this number"
-    raise builder.error(f"{shown} does not fit in {to}", hint)
+    if wider and number < 0 and not to.is_signed:
+        hint = f"write {to}({number}) to wrap it, or cast the other operand to a signed type"
+    raise builder.error(f"{describe(Static(number))} does not fit in {to}", hint)
+
+
+def _as_float(number: ir.Number) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
 
 
 def coerce(builder: Builder, value: Value, to: Type) -> ir.Expr:
@@ -93,11 +110,22 @@ def coerce(builder: Builder, value: Value, to: Type) -> ir.Expr:
     if value.weak:
         return _retype(builder, value.expr, to)
     if value.rounded is not None and to is not I32:
-        return cast(op("add", value.rounded, 0.0) if to.is_float else value.rounded, to)
+        return _from_rounded(builder, value.rounded, to)
     widens = source.kind == to.kind and source.size <= to.size
     if not (widens or source is BOOL or (source.is_integer and to.is_float)):
         raise builder.error(f"{source} does not convert to {to} by itself", f"cast it: {to}(...)")
     return cast(value.expr, to)
+
+
+def _from_rounded(builder: Builder, whole: ir.Expr, to: Type) -> ir.Expr:
+    """A whole float as the integer that it stands for would convert: no -0.0, and negatives wrap."""
+    if to.is_float:
+        return cast(op("add", whole, 0.0), to)
+    if to.is_signed:
+        return cast(whole, to)
+    whole = builder.temporary(whole, "~whole")
+    # One of the two saturates to 0.
+    return op("bitor", cast(whole, to), cast(cast(op("fmin", whole, 0.0), TYPES[f"i{to.bits}"]), to))
 
 
 def _retype(builder: Builder, weak: ir.Expr, to: Type) -> ir.Expr:
@@ -121,10 +149,18 @@ def to_expr(builder: Builder, value: Value) -> ir.Expr:
 
 
 def truth(builder: Builder, value: Value) -> ir.Expr:
-    if isinstance(value, Static) and (value.value is None or isinstance(value.value, int | float | str)):
+    if isinstance(value, Static) and not _has_own_truth(value.value):
         return literal(bool(value.value), BOOL)
+    if isinstance(value, Group) and value.kind is not Vector:
+        return literal(bool(value.items), BOOL)
     expr = to_expr(builder, value)
     return expr if expr.type is BOOL else op("ne", expr, 0)
+
+
+def _has_own_truth(value: object) -> bool:
+    """Whether an object's truth may change with no launch noticing."""
+    plain = value is None or isinstance(value, int | float | str)
+    return not plain and any(hasattr(type(value), method) for method in ("__bool__", "__len__"))
 
 
 def for_store(builder: Builder, value: Value, element: Type) -> ir.Expr:
@@ -140,12 +176,10 @@ def explicit_cast(builder: Builder, value: Value, to: Type) -> Scalar:
     if to is BOOL:
         return Scalar(truth(builder, value))
     if isinstance(value, Static):
-        fits = not to.is_float or abs(value.value) < 2**1024
-        number = value.value if fits or source.is_float else math.copysign(math.inf, -(value.value < 0))
-        cast_number = to(float(number) if to.is_float or source.is_float else int(number))
+        cast_number = to(_as_float(value.value) if to.is_float or source.is_float else int(value.value))
         return Scalar(literal(cast_number.item(), to.computed))
     assert isinstance(value, Scalar)
-    if value.weak and isinstance(value.expr, ir.Op) and value.expr.op == "select":
+    if is_choice(value) and isinstance(value.expr, ir.Op):
         arms = (
             Static(arm.value) if isinstance(arm, ir.Literal) else Scalar(arm, True)
             for arm in value.expr.args[1:]
@@ -160,7 +194,7 @@ def explicit_cast(builder: Builder, value: Value, to: Type) -> Scalar:
     if to.is_float:
         if source is F64:
             raise builder.error(f"f64 does not round to {to} in one step", f"write {to}(f32(...))")
-        return Scalar(op(f"decode_{to}", op(f"encode_{to}", cast(value.expr, F32))))
+        return Scalar(op(f"decode_{to}", op(f"encode_{to}", explicit_cast(builder, value, F32).expr)))
     whole = cast(value.expr, I32)
     return Scalar(op("clamp", whole, *to.bounds) if source.is_float else wrap_to(whole, to))
 
@@ -190,8 +224,7 @@ def check_structure(builder: Builder, value: Value, to: GroupType) -> None:
         or len(value.items) != len(to.items)
         or value.kind not in (to.kind, tuple)
     ):
-        wanted = describe(Group(to.kind, tuple(map(Static, to.items))))
-        raise builder.error(f"expected {wanted}, not {describe(value)}")
+        raise builder.error(f"expected {describe_type(to)}, not {describe(value)}")
 
 
 def resolve_type(builder: Builder, spelling: Any, variables: Mapping[str, ValueType]) -> ValueType:
@@ -204,21 +237,22 @@ def resolve_type(builder: Builder, spelling: Any, variables: Mapping[str, ValueT
         return scalar
     if isinstance(spelling, type) and issubclass(spelling, Vector) and spelling is not Vector:
         return GroupType(Vector, (spelling.element,) * spelling.length)
-    if is_struct(spelling) and len(spelling.__annotations__) == len(spelling._fields):
-        fields = _field_annotations(builder, spelling)
+    if is_struct(spelling) and (fields := field_annotations(builder, spelling)) and None not in fields:
         return GroupType(spelling, tuple(resolve_type(builder, field, variables) for field in fields))
-    if typing.get_origin(spelling) is tuple:
+    if typing.get_origin(spelling) is tuple and typing.get_args(spelling):
         return GroupType(
             tuple, tuple(resolve_type(builder, item, variables) for item in typing.get_args(spelling))
         )
     raise builder.error(
-        f"{getattr(spelling, '__name__', spelling)!r} is not a type that a kernel can hold",
-        "use f32, i32 and the like, a vector, a tuple, or a NamedTuple of those",
+        f"{describe(Static(spelling))} is not a type that a kernel can hold",
+        "use f32, i32 and the like, or a vector, tuple or NamedTuple of those; anything else can be a Const",
     )
 
 
-def _field_annotations(builder: Builder, struct: type) -> list[Any]:
+def field_annotations(builder: Builder, struct: Any) -> list[Any]:
+    """None stands for a field that has no annotation."""
     try:
-        return list(typing.get_type_hints(struct).values())
-    except NameError as error:
+        hints = typing.get_type_hints(struct)
+    except Exception as error:
         raise builder.error(f"can't evaluate the annotations of {struct.__name__}: {error}") from None
+    return [hints.get(name) for name in struct._fields]

@@ -12,12 +12,12 @@ import numpy as np
 
 from .. import ir
 from ..analysis.usage import can_speculate
-from ..build import all_of, negate, op
+from ..build import negate, op
 from ..types import BOOL, Vector
 from . import arrays, calls
-from .arithmetic import apply
+from .arithmetic import MAX_CHAIN, apply, conjunction
 from .builder import Builder
-from .coercion import coerce, common_type, is_weak, to_expr, truth, weak_expr
+from .coercion import coerce, common_type, is_weak, natural_type, to_expr, truth, weak_expr
 from .scope import MISSING, Scope, is_fixed_module
 from .values import (
     ArrayRef,
@@ -27,9 +27,11 @@ from .values import (
     ShapeOf,
     Static,
     Value,
+    constant_key,
     constant_of,
     describe,
     from_python,
+    is_immutable,
     is_numeric,
     leaves,
     spelling_of,
@@ -52,13 +54,18 @@ BINARY_OPS: dict[type[ast.operator], str] = {
     ast.BitXor: "bitxor",
 }
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-_UNSUPPORTED_HINTS: dict[type[ast.expr], str] = {
-    ast.List: "use a tuple, or ff.local(type, n) for an array",
-    ast.ListComp: "fill an ff.local array in a loop",
-    ast.GeneratorExp: "write a `for` loop",
-    ast.Lambda: "define it outside the kernel with @ff.func",
-    ast.NamedExpr: "assign on a line of its own",
-    ast.Slice: "slice the array before passing it in, or add an offset to the index",
+_UNSUPPORTED: dict[type[ast.expr], tuple[str, str]] = {
+    ast.List: ("a list", "use a tuple, or ff.local(type, n) for an array"),
+    ast.Set: ("a set", "use a tuple"),
+    ast.Dict: ("a dict", "use a NamedTuple"),
+    ast.ListComp: ("a comprehension", "fill an ff.local array in a loop"),
+    ast.GeneratorExp: ("a generator expression", "write a `for` loop"),
+    ast.Lambda: ("`lambda`", "define it outside the kernel with @ff.func"),
+    ast.NamedExpr: ("`:=`", "assign on a line of its own"),
+    ast.Slice: ("a slice", "slice the array before passing it in, or add an offset to the index"),
+    ast.JoinedStr: ("an f-string outside print()", "use a constant string"),
+    ast.Starred: ("`*` in this place", "name each item"),
+    ast.Yield: ("`yield`", "write the value to an array"),
 }
 
 
@@ -97,8 +104,8 @@ def _evaluate(scope: Scope, node: ast.expr) -> Value:
             return _subscript(scope, node)
         case ast.Call():
             return calls.evaluate_call(scope, node)
-    hint = _UNSUPPORTED_HINTS.get(type(node), "compute it on the host and pass it in")
-    raise scope.builder.error(f"a {type(node).__name__} expression is not supported in a kernel", hint)
+    what, hint = _UNSUPPORTED.get(type(node), ("this expression", "compute it on the host and pass it in"))
+    raise scope.builder.error(f"{what} is not supported in a kernel", hint)
 
 
 def evaluate_all(scope: Scope, nodes: Sequence[ast.expr], earlier: Sequence[Value] = ()) -> list[Value]:
@@ -136,7 +143,7 @@ def condition(scope: Scope, node: ast.expr) -> ir.Expr:
 
 def binary(builder: Builder, operator_node: ast.operator, left: Value, right: Value) -> Value:
     if type(operator_node) not in BINARY_OPS:
-        raise builder.error("@ is not supported in a kernel", "for vectors, use ff.dot")
+        raise builder.error("`@` is not supported in a kernel", "for vectors, use ff.dot")
     return apply(builder, BINARY_OPS[type(operator_node)], (left, right))
 
 
@@ -161,7 +168,10 @@ def choose(builder: Builder, test: ir.Expr, first: Callable[[], Value], second: 
         raise builder.error(f"a run-time condition can't choose between {describe(a)} and {describe(b)}")
     pairs = list(zip(leaves(a), leaves(b), strict=True))
     if not then and not otherwise and all(is_weak(x) and is_weak(y) for x, y in pairs):
-        return with_leaves(a, (_weak_select(test, weak_expr(x), weak_expr(y)) for x, y in pairs))
+        weak = [(weak_expr(x), weak_expr(y)) for x, y in pairs]
+        if not can_speculate(*(arm for pair in weak for arm in pair)):
+            test = builder.temporary(test, "~test")
+        return with_leaves(a, (_weak_select(builder, test, *pair) for pair in weak))
     arms = [[coerce(builder, leaf, common_type(builder, pair)) for leaf in pair] for pair in pairs]
     if not then and not otherwise and can_speculate(*(arm for pair in arms for arm in pair)):
         test = builder.temporary(test, "~test") if len(arms) > 1 else test
@@ -174,7 +184,15 @@ def choose(builder: Builder, test: ir.Expr, first: Callable[[], Value], second: 
     return with_leaves(a, map(Scalar, results))
 
 
-def _weak_select(test: ir.Expr, a: ir.Expr, b: ir.Expr) -> Scalar:
+def _weak_select(builder: Builder, test: ir.Expr, a: ir.Expr, b: ir.Expr) -> Scalar:
+    def guarded(arm: ir.Expr, taken: ir.Expr) -> ir.Expr:
+        """Both arms of a `select` may be evaluated, so a load in an inner choice's condition moves out."""
+        if not isinstance(arm, ir.Op) or arm.op != "select" or can_speculate(arm):
+            return arm
+        inner = builder.temporary(op("and", taken, arm.args[0]), "~test")
+        return ir.Op("select", (inner, *arm.args[1:]), arm.type)
+
+    a, b = guarded(a, test), guarded(b, negate(test))
     return Scalar(ir.Op("select", (test, a, b), a.type if a.type.is_float else b.type), weak=True)
 
 
@@ -184,7 +202,12 @@ def _short_circuit(builder: Builder, name: str, left: ir.Expr, right: Callable[[
         return right() if left.value == (name == "and") else Scalar(left)
     with builder.collect() as effects:
         value = right()
-    if not effects and is_numeric(value) and common_type(builder, (value,)) is BOOL:
+    if (
+        not effects
+        and structure_of(value) is None
+        and is_numeric(value)
+        and natural_type(builder, value) is BOOL
+    ):
         return Scalar(op(name, left, to_expr(builder, value)))
 
     def replay() -> Value:
@@ -210,10 +233,8 @@ def _boolean(scope: Scope, node: ast.BoolOp, as_condition: bool) -> Value:
 
     result = operand(node.values[0])
     for count, part in enumerate(node.values[1:], start=1):
-        # Python keeps a long chain flat; the IR would nest it.
-        result = combine(
-            builder.share(result) if count % 16 == 0 else result, functools.partial(operand, part)
-        )
+        left = builder.share(result) if count % MAX_CHAIN == 0 else result
+        result = combine(left, functools.partial(operand, part))
     return result
 
 
@@ -239,7 +260,8 @@ def _compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> Va
         return Static((len(objects) == 2 and objects[0] is objects[1]) == isinstance(test, ast.Is))
     if isinstance(test, ast.In | ast.NotIn):
         left = builder.share(left)
-        missing = all_of(negate(_equal(builder, left, item)) for item in unpack(builder, right, None))
+        items = unpack(builder, right, None)
+        missing = conjunction(builder, (negate(_equal(builder, left, item)) for item in items))
         return Scalar(missing if isinstance(test, ast.NotIn) else negate(missing))
     if isinstance(test, ast.Eq | ast.NotEq):
         equal = _equal(builder, left, right)
@@ -251,11 +273,17 @@ def _compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> Va
 
 def _equal(builder: Builder, left: Value, right: Value) -> ir.Expr:
     if isinstance(left, Static) and isinstance(right, Static):
+        if mutable := [value for value in (left, right) if not is_immutable(value.value)]:
+            raise builder.error(
+                f"{describe(mutable[0])} from outside can't be compared here",
+                "pass it in, or make it a tuple",
+            )
         return truth(builder, Static(bool(left.value == right.value)))
     if structure_of(left) is None and structure_of(right) is None:
         return truth(builder, apply(builder, "eq", (left, right)))
-    items = unpack(builder, left, None)
-    return all_of(map(functools.partial(_equal, builder), items, unpack(builder, right, len(items))))
+    if not (isinstance(left, Group) and isinstance(right, Group) and len(left.items) == len(right.items)):
+        raise builder.error(f"can't compare {describe(left)} with {describe(right)}")
+    return conjunction(builder, map(functools.partial(_equal, builder), left.items, right.items))
 
 
 def _attribute(scope: Scope, owner: Value, name: str) -> Value:
@@ -273,7 +301,7 @@ def _attribute(scope: Scope, owner: Value, name: str) -> Value:
         if owner.kind is Vector and 2 <= len(name) <= 4 and set(name) <= set(owner.field_names):
             return Group(Vector, tuple(owner.items["xyzw".index(letter)] for letter in name))
         if name == "_replace" and hasattr(owner.kind, name):
-            return Method(owner, name)
+            return Method(builder.snapshot(owner), name)
     elif isinstance(owner, Static) and type(owner.value) is int and name == "bit_length":
         return Method(owner, name)
     elif isinstance(owner, Static):
@@ -290,7 +318,7 @@ def component_index(builder: Builder, group: Group, index: Value) -> int:
     if not isinstance(fixed, int):
         raise builder.error("this index must be an integer known at compile time", "loop with ff.unroll")
     if not -len(group.items) <= fixed < len(group.items):
-        raise builder.error(f"index {fixed} is out of range for {describe(group)}")
+        raise builder.error(f"the index {describe(Static(fixed))} is out of range for {describe(group)}")
     return fixed % len(group.items)
 
 
@@ -299,10 +327,13 @@ def _subscript(scope: Scope, node: ast.Subscript) -> Value:
     owner = evaluate(scope, node.value)
     if isinstance(node.slice, ast.Slice) and isinstance(owner, Group) and owner.kind is not Vector:
         parts = (node.slice.lower, node.slice.upper, node.slice.step)
-        bounds = (
-            part and calls.constant_integer(builder, evaluate(scope, part), "a slice") for part in parts
+        start, stop, step = (
+            part and calls.constant_integer(builder, evaluate(scope, part), "a slice's bound")
+            for part in parts
         )
-        return Group(tuple, owner.items[slice(*bounds)])
+        if step == 0:
+            raise builder.error("the step of a slice must not be zero")
+        return Group(tuple, owner.items[start:stop:step])
     owner, index = evaluate_all(scope, (node.slice,), (owner,))
     if isinstance(owner, ArrayRef):
         return arrays.load(builder, owner, arrays.indices_of(builder, owner, index))
@@ -328,7 +359,7 @@ def _outer_item(scope: Scope, container: object, key: object) -> Value:
         except (LookupError, TypeError):
             return MISSING
 
-    value = scope.watch((id(container), "[]", key), read)
+    value = scope.watch((id(container), "[]", constant_key(key)), read)
     if value is MISSING:
         raise scope.builder.error(f"there is no item {key!r}")
     return from_python(value)
@@ -336,6 +367,11 @@ def _outer_item(scope: Scope, container: object, key: object) -> Value:
 
 def _look_up(builder: Builder, table: Group, index: Value) -> Value:
     """A run-time index into a tuple or vector, through a local array so that bounds are checked alike."""
+    if not table.items or any(isinstance(item, Group) or not is_numeric(item) for item in table.items):
+        raise builder.error(
+            "a run-time index needs a tuple of numbers",
+            "loop with ff.unroll, or pass the table in as an array",
+        )
     element = common_type(builder, table.items)
     array = arrays.declare_scratch(builder, "~table", "local", element, Static(len(table.items)))
     builder.charge(len(table.items))

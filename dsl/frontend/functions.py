@@ -15,13 +15,14 @@ from ..errors import CompileError
 from ..inlining import inline_call, remove_returns
 from ..limits import MAX_CALL_DEPTH
 from ..traverse import expand, expressions, statements
-from ..types import Type
+from ..types import Type, as_type
 from . import calls
 from . import statements as python_statements
 from .builder import Builder
-from .coercion import coerce_to, resolve_type, to_expr, type_of
+from .coercion import coerce_to, common_type, is_provisional, is_weak, resolve_type, to_expr, type_of
 from .scope import RESULT, Scope
 from .values import (
+    NONE,
     ArrayRef,
     Group,
     Scalar,
@@ -31,6 +32,8 @@ from .values import (
     constant_key,
     constant_of,
     describe,
+    describe_type,
+    is_none,
     is_numeric,
     leaf_names,
     leaves,
@@ -38,7 +41,7 @@ from .values import (
 )
 
 _PURE_STATEMENTS = (ir.Assign, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Return)
-_MAX_PASSES = 12
+_MAX_PROBES, _MAX_PASSES = 8, 20
 # What a bare `return` inside a run-time branch assigns.
 _NOTHING = Group(tuple, ())
 
@@ -62,12 +65,13 @@ def compile_body(
         raise builder.error(
             f"'{source.function.__name__}' {what}", "a GPU has no call stack, so write it as a loop"
         )
-    key = _instance_key(source, arguments)
-    probing = key not in builder.slot_facts
+    key, provisional = _instance_key(builder, source, arguments), _any_provisional(arguments)
+    probing = provisional or key not in builder.slot_facts
     facts = builder.slot_facts.setdefault(key, {})
-    call_site = builder.span
+    call_site, expansion = builder.span, builder.expansion
     builder.call_stack.append(source)
-    for _ in range(_MAX_PASSES):
+    for count in range(_MAX_PASSES):
+        builder.expansion = expansion
         scope = Scope(builder, source, type_variables, facts, probing)
         with builder.collect() as block:
             scope.at(source.node)
@@ -76,22 +80,27 @@ def compile_body(
             python_statements.compile_block(scope, source.node.body)
             scope.at(source.node)
             result = _result_of(scope, tuple(block))
-        if not scope.needs_another_pass:
+        probing = probing and scope.learnt_a_type and count < _MAX_PROBES
+        # A caller that is still probing wants only the type of the result.
+        if not scope.needs_another_pass or (provisional and not probing):
             builder.call_stack.pop()
             builder.span = call_site
             return Body(tuple(block), result)
-        probing = False
     raise builder.error(
         "the types of this function's variables do not settle", "start them with casts, as f64(0)"
     )
 
 
+def _any_provisional(arguments: Mapping[str, Value]) -> bool:
+    return any(is_provisional(leaf) for value in arguments.values() for leaf in leaves(value))
+
+
 def _result_of(scope: Scope, block: ir.Block) -> Value:
     if scope.returned is not None:
         return scope.returned
-    if not scope.has_variable(RESULT):
-        return Static(None)
-    if falls_through(block) and scope.read(RESULT) != _NOTHING:
+    if not scope.has_variable(RESULT) or scope.returns_nothing:
+        return NONE
+    if falls_through(block):
         raise scope.builder.error("this function can end without returning a value", "end it with a `return`")
     scope.forget((RESULT,))
     return scope.read(RESULT)
@@ -99,18 +108,19 @@ def _result_of(scope: Scope, block: ir.Block) -> Value:
 
 def give_back(scope: Scope, value: Value) -> None:
     """`return value`."""
-    builder, nothing = scope.builder, Static(None)
-    if scope.source is builder.kernel and value != nothing:
+    builder = scope.builder
+    if scope.source is builder.kernel and not is_none(value):
         raise builder.error("a kernel can't return a value", "write it to an array argument")
     value = as_annotated(builder, value, scope.source.returns, scope.type_variables)
     if not scope.depth and not scope.has_variable(RESULT):
         scope.returned = builder.snapshot(value)
-    elif is_numeric(value):
-        scope.bind(RESULT, value)
-    elif value != nothing:
+    elif not is_numeric(value) and not is_none(value):
         raise builder.error(f"{describe(value)} can't be returned from inside a run-time branch or loop")
+    elif scope.has_variable(RESULT) and is_none(value) != scope.returns_nothing:
+        raise builder.error("only some of this function's returns give a value", "return a value from each")
     else:
-        scope.bind(RESULT, _NOTHING)
+        scope.returns_nothing = is_none(value)
+        scope.bind(RESULT, _NOTHING if is_none(value) else value)
     builder.emit(ir.Return)
 
 
@@ -123,14 +133,16 @@ def _is_declared(annotation: Any, type_variables: Mapping[str, ValueType]) -> bo
     return annotation not in (None, Any, tuple) and typing.get_origin(annotation) is None
 
 
-def _instance_key(source: Source, arguments: Mapping[str, Value]) -> Hashable:
+def _instance_key(builder: Builder, source: Source, arguments: Mapping[str, Value]) -> Hashable:
     def key(value: Value) -> Hashable:
         if isinstance(value, Group):
             return value.kind, tuple(map(key, value.items))
         if isinstance(value, Scalar):
-            return value.expr if isinstance(value.expr, ir.Literal) else value.expr.type
+            return value.expr if isinstance(value.expr, ir.Literal) else (value.expr.type, value.weak)
         if isinstance(value, ArrayRef):
-            return "array", value.element
+            # The shape of a shared or local array is a constant to the function.
+            decl = builder.arrays[value.names[0]].decl
+            return "array", value.element, None if decl.space == "global" else decl.shape
         return constant_key(value.value) if isinstance(value, Static) else value
 
     return source, tuple(map(key, arguments.values()))
@@ -139,14 +151,20 @@ def _instance_key(source: Source, arguments: Mapping[str, Value]) -> Hashable:
 def _bind_type_variables(
     builder: Builder, source: Source, given: Mapping[str, Value]
 ) -> dict[str, ValueType]:
-    """Arrays decide a type variable first, then typed values, then literals."""
-    found: dict[str, ValueType] = {}
-    generic = [p for p in source.parameters if p.kind != "const" and isinstance(p.annotation, TypeVar)]
-    for parameter in sorted(generic, key=lambda p: (p.kind != "array", isinstance(given[p.name], Static))):
-        value = given[parameter.name]
-        own = value.element if isinstance(value, ArrayRef) else type_of(builder, value)
-        found.setdefault(parameter.annotation.__name__, own)
-    return found
+    """An array decides a type variable. Without one, its values meet as an operator's operands do."""
+    uses: dict[str, list[Value]] = {}
+    for parameter in source.parameters:
+        if parameter.kind != "const" and isinstance(parameter.annotation, TypeVar):
+            uses.setdefault(parameter.annotation.__name__, []).append(given[parameter.name])
+
+    def decide(values: list[Value]) -> ValueType:
+        if array := next((value for value in values if isinstance(value, ArrayRef)), None):
+            return array.element
+        if groups := [value for value in values if isinstance(value, Group)]:
+            return type_of(builder, min(groups, key=lambda group: sum(map(is_weak, leaves(group)))))
+        return common_type(builder, values)
+
+    return {name: decide(values) for name, values in uses.items()}
 
 
 def _check_argument(
@@ -155,25 +173,49 @@ def _check_argument(
     if parameter.kind == "const":
         if any(isinstance(leaf, Scalar) and constant_of(leaf) is None for leaf in leaves(value)):
             raise builder.error(f"'{parameter.name}' is a Const, but its value is not known at compile time")
-        return value
+        return as_constant(builder, parameter, value)
     annotation = parameter.annotation
     if parameter.kind == "array":
         declared = resolve_type(builder, annotation, types) if _is_declared(annotation, types) else None
         if not isinstance(value, ArrayRef) or declared not in (None, value.element):
-            got = f"an array of {value.element}" if isinstance(value, ArrayRef) else describe(value)
-            raise builder.error(f"'{parameter.name}' takes an array of {declared or 'any type'}, not {got}")
+            got = _describe_array(value.element) if isinstance(value, ArrayRef) else describe(value)
+            raise builder.error(f"'{parameter.name}' takes {_describe_array(declared)}, not {got}")
         return value
     return as_annotated(builder, value, annotation, types)
 
 
-def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping[str, ValueType]) -> Value:
-    if value == Static(None) or not _is_declared(annotation, types):
+def _describe_array(element: ValueType | None) -> str:
+    if element is None:
+        return "an array"
+    return (
+        f"an array of {element}"
+        if isinstance(element, Type)
+        else f"an array with {describe_type(element)} each"
+    )
+
+
+def as_constant(builder: Builder, parameter: Parameter, value: Value) -> Value:
+    """`Const[int]` and `Const[float]` adapt like literals, but `Const[u32]` and the like have that type."""
+    if not isinstance(parameter.annotation, Type):
         return value
-    declared = resolve_type(builder, annotation, types)
+    return as_annotated(builder, value, parameter.annotation, {})
+
+
+def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping[str, ValueType]) -> Value:
+    if is_none(value) or not _is_declared(annotation, types):
+        return value
+    # Such as `mode: str`: what is no number exists only at compile time, and needs no conversion.
+    is_object = isinstance(value, Static) and not is_numeric(value)
+    if (
+        is_object
+        and isinstance(annotation, type)
+        and as_type(annotation) is None
+        and not issubclass(annotation, tuple)
+    ):
+        return value
     # A generic value is computed with, so a storage type must not round it.
-    if isinstance(annotation, TypeVar) and isinstance(declared, Type):
-        declared = declared.computed
-    return coerce_to(builder, value, declared)
+    computed = {name: found.computed if isinstance(found, Type) else found for name, found in types.items()}
+    return coerce_to(builder, value, resolve_type(builder, annotation, computed))
 
 
 def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
@@ -181,7 +223,7 @@ def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
     passed: dict[ir.Var, ir.Expr] = {}
 
     def pass_leaf(leaf: Value, hint: str) -> Value:
-        if not isinstance(leaf, Scalar):
+        if not isinstance(leaf, Scalar) or is_provisional(leaf):
             return leaf
         expr = to_expr(builder, leaf)
         passed[param := builder.names.var(hint, expr.type)] = expr
@@ -193,16 +235,17 @@ def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
         if parameter.kind != "const":
             value = with_leaves(value, map(pass_leaf, leaves(value), leaf_names(parameter.name, value)))
         arguments[parameter.name] = value
-    key = _instance_key(source, arguments)
+    if _any_provisional(arguments):
+        return _compile_callee(builder, source, arguments, types).result
+    key = _instance_key(builder, source, arguments)
     if key not in builder.instances:
         body = _compile_callee(builder, source, arguments, types)
         if not _stands_alone(body):
-            rename_webs(
-                body.statements, tuple(passed)
-            )  # Inlining could hide a read of an unassigned variable.
+            # Inlining could hide a read of an unassigned variable.
+            rename_webs(body.statements, tuple(passed))
             builder.extend(ir.Assign(param, expr, span=builder.span) for param, expr in passed.items())
             builder.extend(remove_returns(body.statements, builder.names))
-            return body.result if body.result != _NOTHING else Static(None)
+            return body.result
         builder.instances[key] = _as_function(builder, source.function.__name__, tuple(passed), body)
     function = builder.instances[key]
     return Scalar(ir.Call(function.name, tuple(passed.values()), function.results[0]))
@@ -263,7 +306,10 @@ def combiner(builder: Builder, callee: Value, example: Value) -> str:
         result = coerce_to(builder, combined, type_of(builder, example))
         builder.emit(ir.Return)
     if not _is_pure(tuple(block)):
-        raise builder.error("the function of a reduction or scan must depend on its two arguments alone")
+        raise builder.error(
+            "the function of a reduction or scan must depend on its two arguments alone",
+            "it can't use arrays or thread positions, or anything that prints or can fail",
+        )
     return _as_function(builder, "combine", tuple(params), Body(tuple(block), result)).name
 
 

@@ -15,11 +15,22 @@ from . import arrays, calls, functions
 from .builder import Builder
 from .coercion import coerce, explicit_cast, resolve_type, to_expr, truth, wrap_to
 from .scope import Scope
-from .values import ArrayRef, Scalar, Static, Value, ValueType, describe, leaves, map_leaves, with_leaves
+from .values import (
+    NONE,
+    ArrayRef,
+    Scalar,
+    Static,
+    Value,
+    ValueType,
+    describe,
+    is_none,
+    leaves,
+    map_leaves,
+    with_leaves,
+)
 
 Handler = Callable[..., Value]
 HANDLERS: dict[str, Handler] = {}
-NONE = Static(None)
 
 
 def lower(scope: Scope, name: str, arguments: dict[str, Value], name_hint: str) -> Value:
@@ -56,7 +67,9 @@ def _position(what: str, builder: Builder, axis: Value) -> Value:
     rank = len(builder.block) if within_block else MAX_RANK
     if not 0 <= number < rank:
         hint = "give the block more axes, as in @ff.kernel(block=(16, 16))" if within_block else ""
-        raise builder.error(f"ff.{what} takes an axis from 0 to {rank - 1} here, not {number}", hint)
+        raise builder.error(
+            f"ff.{what} takes an axis from 0 to {rank - 1} here, not {describe(Static(number))}", hint
+        )
     builder.cooperative |= within_block or what == "block_id"
     return Static(builder.block[number]) if what == "block_size" else Scalar(ir.Query(what, number))
 
@@ -86,10 +99,14 @@ def _collective(
     return [Scalar(var) for var in variables]
 
 
+def _countable(expr: ir.Expr) -> ir.Expr:
+    return cast(expr, I32) if expr.type is BOOL else expr
+
+
 def _reduce_each(scope: str, name: str, builder: Builder, value: Value) -> Value:
     def reduce(leaf: Value) -> Value:
         expr = to_expr(builder, leaf)
-        number = cast(expr, I32) if expr.type is BOOL else expr
+        number = _countable(expr)
         (result,) = _collective(builder, scope, name, [number], [number.type])
         return Scalar(op("ne", result.expr, 0)) if expr.type is BOOL and name != "sum" else result
 
@@ -97,10 +114,13 @@ def _reduce_each(scope: str, name: str, builder: Builder, value: Value) -> Value
 
 
 def _fold(name: str, builder: Builder, value: Value, func: Value) -> Value:
-    if name == "scan" and func == NONE:
-        func = Static(language.builtin("add"))
-        value = map_leaves(value, lambda leaf: calls.call(builder, func, (leaf, Static(0)), {}))
-    args = [to_expr(builder, leaf) for leaf in leaves(value)]
+    if name == "scan" and is_none(func):
+        add = Static(language.builtin("add"))
+        return map_leaves(
+            value, lambda leaf: _fold(name, builder, Scalar(_countable(to_expr(builder, leaf))), add)
+        )
+    if not (args := [to_expr(builder, leaf) for leaf in leaves(value)]):
+        return value
     combiner = functions.combiner(builder, func, with_leaves(value, map(Scalar, args)))
     return with_leaves(
         value, iter(_collective(builder, "block", name, args, [arg.type for arg in args], combiner))
@@ -108,7 +128,8 @@ def _fold(name: str, builder: Builder, value: Value, func: Value) -> Value:
 
 
 def _exchange(scope: str, name: str, builder: Builder, value: Value, source: Value) -> Value:
-    args = [to_expr(builder, leaf) for leaf in leaves(value)]
+    if not (args := [to_expr(builder, leaf) for leaf in leaves(value)]):
+        return value
     if to_expr(builder, source).type.is_float:
         raise builder.error(f"ff.{scope}_{name} takes an integer to read from, not {describe(source)}")
     index = explicit_cast(builder, source, I32).expr

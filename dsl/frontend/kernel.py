@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import ir
-from ..analysis.uniformity import Uniformity
 from ..analysis.usage import reachable_functions, read_arrays, written_arrays
 from ..analysis.webs import rename_webs
 from ..build import Names
 from ..definitions import KernelDefinition, Parameter
-from ..errors import CompileError
+from ..errors import CompileError, Span
 from ..traverse import expressions, rewrite_block
+from ..validate import validate
 from . import arrays, functions
 from .builder import Builder, Watch
 from .coercion import coerce_to, resolve_type
@@ -43,36 +43,38 @@ class Compiled:
 
 
 def compile_kernel(definition: KernelDefinition) -> Compiled:
-    source = definition.source
-    span = source.span(source.node)
+    span = definition.source.span(definition.source.node)
     if missing := definition.unbound:
         example = ", ".join(f"{name}=..." for name in missing)
-        hint = f"bind them: {definition.name}_1 = {source.function.__name__}.specialize({example})"
+        hint = f"bind them: {definition.name}_1 = {definition.source.function.__name__}.specialize({example})"
         raise CompileError(f"'{definition.name}' is generic in {', '.join(missing)}", span, hint)
+    try:
+        return _compile(definition, span)
+    except RecursionError:
+        raise CompileError("this kernel's code or types nest too deeply", span) from None
+
+
+def _compile(definition: KernelDefinition, span: Span) -> Compiled:
+    source = definition.source
     constants = {p.name: definition.bindings.get(p.name, p.default) for p in definition.constants}
     block = definition.block_shape(constants)
     builder = Builder(Names(p.name for p in source.parameters), block or DEFAULT_BLOCK, source, span=span)
     types = {name: resolve_type(builder, definition.bindings[name], {}) for name in definition.type_variables}
     scalars: dict[str, list[ir.ScalarParam]] = {}
     arguments = {p.name: _argument(builder, p, constants, types, scalars) for p in source.parameters}
-    try:
-        body = functions.compile_body(builder, source, arguments, types).statements
-        body = _resolve_extents(builder, body)
-        params = [param for name in arguments for param in scalars.get(name) or _array_param(builder, name)]
-        kernel = ir.Kernel(
-            definition.name,
-            tuple(params),
-            body,
-            cooperative=builder.cooperative,
-            block=block or (DEFAULT_BLOCK if builder.cooperative else ()),
-            fast_math=definition.fast_math,
-            doc=inspect.getdoc(source.function) or "",
-            span=span,
-        )
-        kernel = _finish(builder, kernel)
-    except RecursionError:
-        raise CompileError("this kernel nests too deeply once its functions are inlined", span) from None
-    return Compiled(kernel, tuple(builder.watches.values()))
+    body = _resolve_extents(builder, functions.compile_body(builder, source, arguments, types).statements)
+    params = [param for name in arguments for param in scalars.get(name) or _array_param(builder, name)]
+    kernel = ir.Kernel(
+        definition.name,
+        tuple(params),
+        body,
+        cooperative=builder.cooperative,
+        block=block or (DEFAULT_BLOCK if builder.cooperative else ()),
+        fast_math=definition.fast_math,
+        doc=inspect.getdoc(source.function) or "",
+        span=span,
+    )
+    return Compiled(_finish(builder, kernel), tuple(builder.watches.values()))
 
 
 def _argument(
@@ -84,7 +86,7 @@ def _argument(
 ) -> Value:
     builder.span = parameter.span
     if parameter.kind == "const":
-        return from_python(constants[parameter.name])
+        return functions.as_constant(builder, parameter, from_python(constants[parameter.name]))
     if parameter.annotation is None:
         hint = f"write {parameter.name}: Array[f32], {parameter.name}: f32 or {parameter.name}: Const[int]"
         raise builder.error(f"the argument '{parameter.name}' needs a type", hint)
@@ -152,8 +154,8 @@ def _finish(builder: Builder, kernel: ir.Kernel) -> ir.Kernel:
     kernel = adopt(
         builder, replace(kernel, body=rename_webs(kernel.body, kernel.scalars), grid_rank=grid_rank)
     )
-    if kernel.cooperative and (violation := Uniformity(kernel).first_violation()):
-        raise violation
+    # Among the rest, this checks uniformity and depth, so that every device refuses the same kernels.
+    validate(kernel)
     return kernel
 
 

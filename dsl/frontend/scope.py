@@ -20,6 +20,7 @@ from ..types import BOOL, F32
 from .builder import Builder, SlotFacts
 from .coercion import coerce, is_weak, natural_type, promote
 from .values import (
+    Group,
     Scalar,
     Static,
     Value,
@@ -57,13 +58,20 @@ class Scope:
     probing: bool
     # Whether this pass learnt something that code it has already emitted did not know.
     needs_another_pass: bool = False
+    # Whether that was a variable's type, which may in turn decide another's.
+    learnt_a_type: bool = False
     known: dict[str, Value] = field(default_factory=dict)
+    # What each expression is assigned to, where that is plain.
+    targets: dict[ast.expr, ast.expr] = field(default_factory=dict)
     # How many run-time branches and loops enclose the current statement.
     depth: int = 0
     # What the function gives back, if it returns outside all run-time control flow and nowhere else.
     returned: Value | None = None
+    # Whether its other returns, which assign to `RESULT`, are bare.
+    returns_nothing: bool = False
     _variables: dict[str, _Variable] = field(default_factory=dict)
-    _ever_bound: set[str] = field(default_factory=set)
+    # What each name that has no variable was last bound to: something that exists only at compile time.
+    _objects: dict[str, Value] = field(default_factory=dict)
 
     def at(self, node: ast.expr | ast.stmt) -> None:
         self.builder.span = self.source.span(node)
@@ -77,7 +85,7 @@ class Scope:
         if name in self._variables:
             variable = self._variables[name]
             return with_leaves(variable.example, map(self._read_slot, variable.slot_names, variable.facts))
-        if name in self._ever_bound:
+        if name in self._objects:
             raise self.builder.error(
                 f"what '{name}' stands for depends on a run-time branch or loop",
                 "only numbers can vary at run time; to choose between arrays, index one more axis",
@@ -110,7 +118,7 @@ class Scope:
         return from_python(value)
 
     def watch(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        """Read something from outside the kernel, so that a change to it is noticed before the next launch."""
+        """Read something from outside the kernel, so that the next launch notices a change to it."""
         value = read()
         if not is_fixed_module(self.source.function.__module__):
             self.builder.watches[key] = read, value
@@ -119,18 +127,21 @@ class Scope:
     def bind(self, name: str, value: Value, keep_constant: bool = False) -> None:
         """`name = value`. With `keep_constant`, a literal stays one whatever else the name is used for."""
         builder = self.builder
-        self._ever_bound.add(name)
-        if not self.depth and name != RESULT and name in self._variables and not self._fits(name, value):
-            # Outside all run-time control flow, nothing can still need the old variable.
-            del self._variables[name]
+        if isinstance(value, Group):
+            builder.charge(sum(1 for _ in leaves(value)))
+        if (before := self._other_kind(name, value)) is not None:
+            if self.depth or name == RESULT:
+                what = "the function returns" if name == RESULT else f"'{name}' holds"
+                raise builder.error(
+                    f"{what} {_kind(value)} here, but {_kind(before)} earlier", "keep to one kind of value"
+                )
+            # Outside all run-time control flow, nothing can still need what the name held.
+            self._variables.pop(name, None)
+            self._objects.pop(name, None)
         if not is_numeric(value):
-            if name in self._variables:
-                raise self._changed_kind(name, value)
-            self.known[name] = builder.snapshot(value)
+            self.known[name] = self._objects[name] = builder.snapshot(value)
             return
         variable = self._variables.get(name) or self._declare(name, value)
-        if not self._fits(name, value):
-            raise self._changed_kind(name, value)
         if len(variable.facts) > 1:
             value = builder.snapshot(value)
         stored = list(map(self._assign_slot, variable.slot_names, variable.facts, leaves(value)))
@@ -139,15 +150,12 @@ class Scope:
         else:
             self.known[name] = value if keep_constant else with_leaves(value, iter(stored))
 
-    def _fits(self, name: str, value: Value) -> bool:
-        return is_numeric(value) and structure_of(value) == structure_of(self._variables[name].example)
-
-    def _changed_kind(self, name: str, value: Value) -> Exception:
-        before = describe(self._variables[name].example)
-        what = "the function returns" if name == RESULT else f"'{name}' holds"
-        return self.builder.error(
-            f"{what} {describe(value)} here, but {before} earlier", "keep to one kind of value"
-        )
+    def _other_kind(self, name: str, value: Value) -> Value | None:
+        """What the name has held, if no variable could hold both that and `value`."""
+        if name not in self._variables:
+            return self._objects.get(name) if is_numeric(value) else None
+        example = self._variables[name].example
+        return None if is_numeric(value) and structure_of(value) == structure_of(example) else example
 
     def _declare(self, name: str, value: Value) -> _Variable:
         facts = []
@@ -183,7 +191,8 @@ class Scope:
             facts.type = promote(self.builder, facts.type, assigned)
         elif assigned.is_float or not facts.type.is_float:
             facts.type, facts.settled = assigned, True
-        self.needs_another_pass |= before != (facts.type, facts.settled)
+        if before != (facts.type, facts.settled):
+            self.needs_another_pass = self.learnt_a_type = True
 
     def changed_in(self, stmt: ast.stmt) -> set[str]:
         """The names that a statement may rebind, or change a component of."""
@@ -200,6 +209,10 @@ class Scope:
     def forget(self, names: Iterable[str]) -> None:
         for name in names:
             self.known.pop(name, None)
+
+
+def _kind(value: Value) -> str:
+    return "a number" if is_numeric(value) and not isinstance(value, Group) else describe(value)
 
 
 def _cell_contents(cell: Any) -> object:

@@ -9,20 +9,25 @@ from collections.abc import Iterator, Sequence
 from .. import ir, language
 from ..build import FALSE, TRUE, integer_of, negate, op
 from ..limits import MAX_EXPANSION
-from ..types import BOOL, I32, Vector
-from . import arrays, calls, expressions, functions
-from .coercion import coerce, common_type
+from ..types import BOOL, I32, Type, Vector
+from . import arrays, expressions, functions
+from .coercion import coerce, common_type, natural_type, resolve_type
 from .scope import RESULT, Scope
-from .values import ArrayRef, Group, Scalar, Static, Value, blank, describe, is_numeric
+from .values import NONE, ArrayRef, Group, GroupType, Scalar, Static, Value, blank, describe, is_numeric
 
-_UNSUPPORTED_HINTS: dict[type[ast.stmt], str] = {
-    ast.Raise: 'use ff.fail(ValueError, "...")',
-    ast.FunctionDef: "define it outside the kernel with @ff.func",
-    ast.Import: "import outside the kernel",
-    ast.ImportFrom: "import outside the kernel",
-    ast.Match: "use `if` and `elif`",
-    ast.Global: "write the value to an array",
-    ast.Nonlocal: "write the value to an array",
+_UNSUPPORTED: dict[type[ast.stmt], tuple[str, str]] = {
+    ast.Raise: ("`raise`", 'use ff.fail(ValueError, "...")'),
+    ast.Try: ("`try`", "test for the case with `if`"),
+    ast.With: ("`with`", ""),
+    ast.Delete: ("`del`", ""),
+    ast.FunctionDef: ("`def`", "define it outside the kernel with @ff.func"),
+    ast.ClassDef: ("`class`", "define it outside the kernel as a NamedTuple"),
+    ast.Import: ("`import`", "import outside the kernel"),
+    ast.ImportFrom: ("`import`", "import outside the kernel"),
+    ast.Match: ("`match`", "use `if` and `elif`"),
+    ast.Global: ("`global`", "write the value to an array"),
+    ast.Nonlocal: ("`nonlocal`", "write the value to an array"),
+    ast.AnnAssign: ("an annotation with no value", "give it one, as in x: f32 = 0.0"),
 }
 
 
@@ -42,11 +47,9 @@ def _statement(scope: Scope, node: ast.stmt) -> bool:
         case ast.Assign():
             _assignment(scope, node)
         case ast.AnnAssign() if node.value is not None:
-            value = expressions.evaluate(scope, node.value)
-            declared = expressions.evaluate(scope, node.annotation)
-            if not isinstance(declared, Static):
-                raise builder.error(f"{describe(declared)} is not a type")
-            _assign(scope, node.target, functions.as_annotated(builder, value, declared.value, {}))
+            value = _assigned_value(scope, node.value, node.target)
+            declared = _annotation(scope, node.annotation)
+            _assign(scope, node.target, functions.as_annotated(builder, value, declared, {}))
         case ast.AugAssign():
             _augmented_assignment(scope, node)
         case ast.Expr():
@@ -61,28 +64,42 @@ def _statement(scope: Scope, node: ast.stmt) -> bool:
             builder.emit(ir.Break if isinstance(node, ast.Break) else ir.Continue)
             return False
         case ast.Return():
-            functions.give_back(
-                scope, expressions.evaluate(scope, node.value) if node.value else Static(None)
-            )
+            functions.give_back(scope, expressions.evaluate(scope, node.value) if node.value else NONE)
             return False
         case ast.Assert():
             _assertion(scope, node)
         case ast.Pass():
             pass
         case _:
-            hint = _UNSUPPORTED_HINTS.get(type(node), "")
-            raise builder.error(f"this {type(node).__name__} statement is not supported in a kernel", hint)
+            what, hint = _UNSUPPORTED.get(type(node), ("this statement", ""))
+            raise builder.error(f"{what} is not supported in a kernel", hint)
     return True
 
 
+def _assigned_value(scope: Scope, node: ast.expr, target: ast.expr) -> Value:
+    """An array that this makes is named after its target."""
+    if isinstance(node, ast.Tuple) and isinstance(target, ast.Tuple) and len(node.elts) == len(target.elts):
+        scope.targets.update(zip(node.elts, target.elts, strict=True))
+    scope.targets[node] = target
+    return expressions.evaluate(scope, node)
+
+
+def _annotation(scope: Scope, node: ast.expr) -> object:
+    """What a variable's annotation asks for. `Array[...]` and `Const[...]` ask for nothing."""
+    declared = expressions.evaluate(scope, node.value if isinstance(node, ast.Subscript) else node)
+    if not isinstance(declared, Static):
+        raise scope.builder.error(f"{describe(declared)} is not a type")
+    if isinstance(node, ast.Subscript):
+        if declared.value is not tuple or not isinstance(node.slice, ast.Tuple):
+            return None
+        items = (resolve_type(scope.builder, _annotation(scope, item), {}) for item in node.slice.elts)
+        return GroupType(tuple, tuple(items))
+    is_generic = isinstance(node, ast.Name) and node.id in scope.type_variables
+    return declared.value.computed if is_generic and isinstance(declared.value, Type) else declared.value
+
+
 def _assignment(scope: Scope, node: ast.Assign) -> None:
-    first = node.targets[0]
-    if isinstance(node.value, ast.Call) and isinstance(first, ast.Name):
-        scope.at(node.value)
-        value = calls.evaluate_call(scope, node.value, name_hint=first.id)
-        scope.at(node)
-    else:
-        value = expressions.evaluate(scope, node.value)
+    value = _assigned_value(scope, node.value, node.targets[0])
     if len(node.targets) > 1:
         value = scope.builder.snapshot(value)
     for target in node.targets:
@@ -93,6 +110,8 @@ def _assign(scope: Scope, target: ast.expr, value: Value, keep_constant: bool = 
     if isinstance(target, ast.Name):
         scope.bind(target.id, value, keep_constant)
     elif isinstance(target, ast.Tuple | ast.List):
+        if any(isinstance(part, ast.Starred) for part in target.elts):
+            raise scope.builder.error("`*` in a target is not supported in a kernel", "name each item")
         items = expressions.unpack(scope.builder, scope.builder.snapshot(value), len(target.elts))
         for part, item in zip(target.elts, items, strict=True):
             _assign(scope, part, item, keep_constant)
@@ -102,9 +121,7 @@ def _assign(scope: Scope, target: ast.expr, value: Value, keep_constant: bool = 
 
 
 def _augmented_assignment(scope: Scope, node: ast.AugAssign) -> None:
-    place = (
-        None if isinstance(node.target, ast.Name) else _Place(scope, node.target, Static(None), reused=True)
-    )
+    place = None if isinstance(node.target, ast.Name) else _Place(scope, node.target, NONE, reused=True)
     current = place.read() if place else expressions.evaluate(scope, node.target)
     result = expressions.binary(
         scope.builder, node.op, *expressions.evaluate_all(scope, (node.value,), (current,))
@@ -120,18 +137,17 @@ class _Place:
 
     def __init__(self, scope: Scope, target: ast.expr, pending: Value, reused: bool = False) -> None:
         """`pending` is a value that Python evaluates before the target."""
-        self._scope, self.pending = scope, pending
-        builder = scope.builder
+        self._scope, builder = scope, scope.builder
         steps: list[ast.Attribute | ast.Subscript] = []
         while isinstance(target, ast.Attribute | ast.Subscript):
             steps.insert(0, target)
             target = target.value
-        root = expressions.evaluate(scope, target)
+        self.pending, root = expressions.evaluate_all(scope, (target,), (pending,))
         while isinstance(root, Group) and not is_numeric(root) and steps:
             root = root.items[self._component(root, steps.pop(0))]
         self._array: ArrayRef | None = None
         if isinstance(root, ArrayRef) and steps and isinstance(first := steps.pop(0), ast.Subscript):
-            self.pending, index = expressions.evaluate_all(scope, (first.slice,), (pending,))
+            self.pending, index = expressions.evaluate_all(scope, (first.slice,), (self.pending,))
             self._array = root
             self._indices = arrays.indices_of(builder, root, builder.read_now(index) if reused else index)
             root = blank(root.element)
@@ -171,6 +187,7 @@ class _Place:
         if self._array:
             arrays.store(self._scope.builder, self._array, self._indices, value, self._path)
             return
+        natural_type(self._scope.builder, value)
         whole = self._scope.read(self._name)
         assert isinstance(whole, Group)
         items = tuple(
@@ -258,8 +275,9 @@ def _for(scope: Scope, node: ast.For) -> bool:
     if not isinstance(subject, ast.Call) or _callee_of(scope, subject) is not range:
         items = expressions.evaluate(scope, subject)
         if not isinstance(items, Group) or _own_jumps(node.body):
-            hint = "loop over range(...), as in `for i in range(len(a))`"
-            raise builder.error(f"can't loop over {describe(items)} in this way", hint)
+            why = " with `break` or `continue`" if isinstance(items, Group) else ""
+            hint = "loop over a range, as in `for i in range(len(a))`"
+            raise builder.error(f"can't loop over {describe(items)}{why}", hint)
         return _repeat(scope, node, expressions.unpack(builder, builder.snapshot(items), None))
     bounds = _range_bounds(scope, subject)
     fixed = [number for bound in bounds if (number := integer_of(bound)) is not None]

@@ -24,7 +24,7 @@ class Static:
 class Scalar:
     """A run-time number. A `weak` one, such as `1 if c else 0`, adapts its type like a literal.
 
-    `rounded` is the float that an integer from `round` or `math.floor` came from, which may be too large for it.
+    `rounded` is the float behind an integer from `int`, `round` or `math.floor`. It may be too large for i32.
     """
 
     expr: ir.Expr
@@ -57,7 +57,7 @@ ValueType = Type | GroupType
 
 @dataclass(frozen=True)
 class ArrayRef:
-    """An array. An argument is one IR array; a shared or local array has one for each scalar in its element."""
+    """An argument is one IR array; a shared or local array has one for each scalar in its element."""
 
     names: tuple[str, ...]
     element: ValueType
@@ -75,6 +75,12 @@ class Method:
 
 
 Value = Static | Scalar | Group | ArrayRef | ShapeOf | Method
+NONE = Static(None)
+
+
+def is_none(value: Value) -> bool:
+    """`==` would not do: it runs the comparison of whatever object a `Static` holds."""
+    return isinstance(value, Static) and value.value is None
 
 
 def from_python(value: object) -> Value:
@@ -152,7 +158,7 @@ def spelling_of(type: ValueType) -> object:
     """What a kernel would write for this type, where there is a way."""
     if isinstance(type, GroupType) and type.kind is Vector:
         return vector(type.items[0], len(type.items))
-    return type
+    return type.kind if isinstance(type, GroupType) and is_struct(type.kind) else type
 
 
 def describe(value: Value) -> str:
@@ -161,11 +167,29 @@ def describe(value: Value) -> str:
         return "a number" if value.weak else f"{value.expr.type}"
     if isinstance(value, Group):
         kind = {tuple: "tuple", Vector: "vector"}.get(value.kind)
-        return f"a {kind} of {len(value.items)}" if kind else f"a {value.kind.__name__}"
+        return f"a {kind} of {len(value.items)}" if kind else _with_article(value.kind.__name__)
     if isinstance(value, Static):
-        plain = value.value is None or isinstance(value.value, int | float | str | Type)
-        return repr(value.value) if plain else f"a {type(value.value).__name__}"
+        return _describe_object(value.value)
     return {ArrayRef: "an array", ShapeOf: "a shape", Method: "a method"}[type(value)]
+
+
+def describe_type(type: ValueType) -> str:
+    return describe(blank(type))
+
+
+def _describe_object(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "this number"
+    if value is None or value is ... or isinstance(value, int | float | str | Type):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return "a NumPy array"
+    name = getattr(value, "__name__", None)
+    return f"'{name}'" if isinstance(name, str) else _with_article(type(value).__name__)
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiouAEIOU' else 'a'} {noun}"
 
 
 def constant_key(value: object) -> Hashable:
@@ -174,4 +198,13 @@ def constant_key(value: object) -> Hashable:
         return type(value), tuple(map(constant_key, value))
     if isinstance(value, float | np.generic):
         return type(value), repr(value)
-    return (type(value), value) if isinstance(value, Hashable) else id(value)
+    return (type(value), value) if is_immutable(value) else id(value)
+
+
+def is_immutable(value: object) -> bool:
+    """Whether what this equals can't change, as Python's rule for hashing promises."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
