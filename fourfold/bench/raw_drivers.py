@@ -62,8 +62,8 @@ def time_lone_submit(bench: Bench, a: NDArray[Any], b: NDArray[Any]) -> float:
     """`a += b` as one wgpu dispatch in a submission of its own, with all else made beforehand."""
     import wgpu
 
-    adapters = wgpu.gpu.enumerate_adapters_sync()
-    device = next(one for one in adapters if one.info["device"] == bench.device.name).request_device_sync()
+    ours: Any = bench.device
+    device = ours._gpu.adapter.request_device_sync()
     usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
     buffers = [device.create_buffer_with_data(data=host, usage=usage) for host in (a, b)]
     stage = {"module": device.create_shader_module(code=_WGSL_ADD), "entry_point": "main"}
