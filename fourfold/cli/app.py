@@ -1,0 +1,134 @@
+"""The commands and their options. Each imports its own work, so that all start quickly."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..codegen.targets import TARGETS, Target
+from ..dsl.errors import CompileError
+from ..runtime.errors import DeviceError
+from .terminal import Failure, report, say
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="fourfold")
+    except Failure as failure:
+        errors = list(dict.fromkeys(failure.args))
+    except (CompileError, DeviceError, OSError) as error:
+        errors = [str(error)]
+    for message in errors:
+        report("error", message)
+    sys.exit(1)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"fourfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Write a GPU kernel once in Python. Get CUDA C, WGSL, Metal and OpenCL, and run it on any device."""
+
+
+def _targets(lists: Sequence[str], subgroups: bool) -> list[Target]:
+    names = {name.strip().lower() for text in lists for name in text.split(",")} or set(TARGETS)
+    if unknown := sorted(names - TARGETS.keys()):
+        message = f"there is no target '{unknown[0]}'; the targets are {', '.join(TARGETS)}"
+        raise typer.BadParameter(message, param_hint="--target")
+    chosen = [target for name, target in TARGETS.items() if name in names]
+    return [dataclasses.replace(target, subgroups=True) if subgroups else target for target in chosen]
+
+
+@app.command("compile")
+def _compile(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH", exists=True, help=".py files, .ffir files or folders.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="The folder to write to.")],
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help=f"Some of {','.join(TARGETS)}. Default: all.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit 1 if DIR is out of date.")
+    ] = False,
+    subgroups: Annotated[
+        bool, typer.Option("--subgroups", help="Use subgroups in WGSL and OpenCL: faster, but not portable.")
+    ] = False,
+) -> None:
+    """Export kernels as shader files, with a manifest and a Python module. Needs no device."""
+    from .compiling import compile_paths
+
+    compile_paths(paths, _targets(target or [], subgroups), out, check)
+
+
+@app.command("ir")
+def _ir(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="A .py or .ffir file.")
+    ],
+    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="Run the passes up to this one.")] = None,
+) -> None:
+    """Print the IR of a file's kernels."""
+    from .compiling import ir_text
+
+    # An .ffir file is UTF-8, whatever the terminal is.
+    typer.echo(ir_text(file, kernel, after).encode(), nl=False)
+
+
+@app.command("devices")
+def _devices() -> None:
+    """List the devices, best first, and say how to get those that are missing."""
+    from .devices import show_devices
+
+    show_devices()
+
+
+@app.command("demo")
+def _demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="The folder to write to.")] = Path(
+        "fourfold-demo"
+    ),
+) -> None:
+    """Compile a kernel to the four targets, and run, check and time it on each device."""
+    from .demo import run_demo
+
+    run_demo(out)
+
+
+@app.command("bench")
+def _bench(
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write JSON here.")
+    ] = None,
+    only: Annotated[str | None, typer.Option(metavar="TEXT", help="Only cases whose name has this.")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this device, as in opencl:1.")
+    ] = None,
+) -> None:
+    """Time the op library against its peers."""
+    from ..bench import run
+
+    raise typer.Exit(run(json, only, device))
