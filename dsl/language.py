@@ -66,12 +66,19 @@ class Builtin:
         self.__name__, self.__doc__ = name, self.info.summary
 
     def __call__(self, *args: Any) -> Any:
+        if self.__name__ in ("min", "max") and len(args) != 2:
+            return functools.reduce(self, args[0] if len(args) == 1 else args)
+        if len(args) != (arity := self.info.arity):
+            raise TypeError(f"ff.{self.__name__} takes {arity} argument{'s' * (arity > 1)}, not {len(args)}")
         if vectors := [arg for arg in args if isinstance(arg, Vector)]:
             columns = (arg if isinstance(arg, Vector) else [arg] * len(vectors[0]) for arg in args)
             return type(vectors[0])(*map(self, *columns))
-        dtype = np.result_type(*args)
+        # Python's integers are i32 here too, unless another operand says otherwise.
+        dtype = np.dtype(np.int32) if all(type(arg) is int for arg in args) else np.result_type(*args)
+        if self.__name__ in ("floor", "ceil", "trunc", "round") and dtype.kind != "f":
+            return args[0]
         if self.info.domain == "float" and dtype.kind != "f":
-            dtype = np.dtype(np.float32)
+            dtype = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
         operand_types = self.info.operands or [types.TYPE_OF_DTYPE[dtype]] * len(args)
         operands = [np.asarray(arg, type.dtype) for arg, type in zip(args, operand_types, strict=True)]
         with np.errstate(all="ignore"):
