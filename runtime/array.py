@@ -185,17 +185,16 @@ class DeviceArray:
 
 
 def overlaps(a: DeviceArray, b: DeviceArray) -> bool:
-    """Whether the stretches of memory that two arrays span have a byte in common."""
-    if not (a._spec.size and b._spec.size) or a._spec.device is not b._spec.device:
-        return False
-    if type(a._handle) is int:
-        # Memory from another library may come in two buffers, so only addresses can tell.
-        distance = b._handle - a._handle
-    elif a._buffer is b._buffer:
+    """Whether the stretches that two arrays span, of one device's memory, have a byte in common."""
+    if a._buffer is b._buffer:
         distance = b._spec.offset * b.dtype.itemsize - a._spec.offset * a.dtype.itemsize
-    else:
+    elif a._buffer.owner is None and b._buffer.owner is None:
         return False
-    return bool(a._spec.reach[0] - b._spec.reach[1] < distance < a._spec.reach[1] - b._spec.reach[0])
+    else:
+        # Memory from another library may come in two buffers, so only addresses can tell.
+        distance = (b._handle or 0) - (a._handle or 0)
+    (a_low, a_high), (b_low, b_high) = a._spec.reach, b._spec.reach
+    return bool(a._spec.size and b._spec.size and a_low - b_high < distance < a_high - b_low)
 
 
 def identical(a: DeviceArray, b: DeviceArray) -> bool:
@@ -230,6 +229,8 @@ def _basic_index(part: Any) -> Any:
 
 def element_dtype(spelling: Any) -> np.dtype[Any]:
     """The dtype for `ff.f32` or anything that NumPy takes. Python's int and float are 32 bits wide."""
+    if isinstance(spelling, np.dtype) and spelling in TYPE_OF_DTYPE:
+        return spelling
     scalar = as_type(spelling)
     dtype: np.dtype[Any] = scalar.dtype if scalar else np.dtype(spelling)
     if dtype not in TYPE_OF_DTYPE:

@@ -22,7 +22,7 @@ from .instance import MAX_PLANS, Instance
 from .interop import Transfer
 from .plan import Plan
 from .spec import Spec
-from .tensors import borrow, is_tensor
+from .tensors import try_borrow
 
 if TYPE_CHECKING:
     from ..dsl.frontend.builder import Watch
@@ -101,19 +101,14 @@ class Launcher(abc.ABC):
         choices: Hashable,
     ) -> None:
         key = [_plain(threads), _plain(blocks), choices]
-        arrays, site = [], None
-        try:
-            for value in given:
-                if type(value) is not DeviceArray:
-                    if not (is_tensor(value) and value.is_cuda) or value.is_neg():
-                        break
-                    value = borrow(value)
-                arrays.append(value)
-                key.append(value._spec)
-            else:
-                site = self._sites.get(tuple(key))
-        except (KeyError, TypeError, ValueError, RuntimeError):
-            pass  # The checks of a first call name the argument.
+        arrays = []
+        for value in given:
+            array = value if type(value) is DeviceArray else try_borrow(value)
+            if array is None:
+                return self._first_call(args, scalars, threads, blocks, choices)
+            arrays.append(array)
+            key.append(array._spec)
+        site = self._sites.get(tuple(key))
         plan = site and site.plans.get(site.overlap(arrays))
         for read, value in site.watches if site else ():
             if read() is not value:

@@ -10,6 +10,7 @@ from ..dsl.types import TYPE_OF_DTYPE
 from . import tensors
 from .array import OPERATIONS, DeviceArray, element_dtype, identical, overlaps
 from .device import Device
+from .discovery import current_device
 from .interop import Transfer, check_writable, device_of, dtype_of, on_host
 from .spec import Shape, spec_for
 
@@ -51,16 +52,36 @@ class Operands:
         self._like: Any = None
         self._transfer: Transfer | None = None
         self.arrays: list[Any] = [*given.values()]
-        device = None if out is None else type(out) is DeviceArray and out._spec.device
-        for value in self.arrays:
+        device = None
+        for value in self.arrays if out is None else (*self.arrays, out):
             if type(value) is DeviceArray and (device is None or device is value._spec.device):
                 device = value._spec.device
             elif value is not None:
-                device = None
+                device = self._borrow() or self._move(given, updates)
                 break
-        self.device: Device = device or self._move(given, updates)
+        self.device: Device = device or current_device()
         if updates:
-            self._separate(self.arrays[[*given].index(updates)])
+            updated = self._updated
+            if type(updated) is not DeviceArray:
+                updated = self.arrays[[*given].index(updates)]
+            for array in self.arrays:
+                if array is not updated and array is not None and overlaps(array, updated):
+                    self._copy_what_overlaps(updated)
+                    break
+
+    def _borrow(self) -> Device | None:
+        """The quick way for CUDA tensors on one device. It leaves all else, and every error, to `_move`."""
+        arrays, first = [], None
+        for value in (*self.arrays, self._out):
+            array = None if value is None else tensors.try_borrow(value)
+            first = array if first is None else first
+            if value is not None and (array is None or first is None or array.device is not first.device):
+                return None
+            arrays.append(array)
+        assert first is not None
+        first._buffer.before_use(first.device)
+        self.arrays, self._like = arrays[:-1], first._buffer.owner
+        return first.device
 
     def _move(self, given: dict[str, Any], updates: str | None) -> Device:
         present = {name: value for name, value in given.items() if value is not None}
@@ -75,15 +96,14 @@ class Operands:
         self.arrays = [self._transfer.arrays.get(name) for name in given]
         return self._transfer.device
 
-    def _separate(self, updated: DeviceArray) -> None:
+    def _copy_what_overlaps(self, updated: DeviceArray) -> None:
         for position, array in enumerate(self.arrays):
             if array is not updated and array is not None and _clash(array, updated, in_place=True):
                 self.arrays[position] = array.copy()
 
     def empty(self, shape: Shape, dtype: Any) -> DeviceArray:
         """Scratch memory on the op's device."""
-        known = dtype if isinstance(dtype, np.dtype) and dtype in TYPE_OF_DTYPE else element_dtype(dtype)
-        spec = spec_for(self.device, known, shape, None, 0)
+        spec = spec_for(self.device, element_dtype(dtype), shape, None, 0)
         return DeviceArray(self.device.pool.take(spec.reach[1]), spec)
 
     def output(self, shape: Shape, dtype: Any, in_place: bool = False) -> DeviceArray:
@@ -121,10 +141,9 @@ class Operands:
 
     def finish(self) -> Any:
         """The op's result: one output, a tuple of several, or with none the argument that it updates."""
-        results = [
-            array if out is array or (out is None and self._like is None) else self._deliver(array, out)
-            for array, out in self._outputs
-        ]
+        results = []
+        for array, out in self._outputs:
+            results.append(array if out is None and self._like is None else self._deliver(array, out))
         if self._transfer is not None:
             self._transfer.finish()
         return results[0] if len(results) == 1 else tuple(results) or self._updated
@@ -132,7 +151,7 @@ class Operands:
     def _deliver(self, array: DeviceArray, out: Any) -> Any:
         if out is None:
             return tensors.from_numpy(array.numpy()) if tensors.is_tensor(self._like) else array.numpy()
-        if array._buffer.owner is out:
+        if array is out or array._buffer.owner is out:
             return out
         if (resident := _resident(out)) is not None:
             OPERATIONS["assign"](resident, array)

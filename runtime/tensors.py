@@ -72,6 +72,14 @@ def borrow(tensor: Any) -> DeviceArray:
     return DeviceArray(_TensorBuffer(address - lead, lead + spec.reach[1], tensor), spec)
 
 
+def try_borrow(value: Any) -> DeviceArray | None:
+    """None for all but a plain CUDA tensor. Nothing is raised, as the full checks can name the argument."""
+    try:
+        return borrow(value) if is_tensor(value) and value.is_cuda and not value.is_neg() else None
+    except (KeyError, ValueError, RuntimeError):
+        return None
+
+
 def empty_like(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
     """A new tensor, on the device of `model`."""
     return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=model.device)

@@ -292,6 +292,20 @@ def test_launching_in_a_loop_holds_memory_flat(shader_device):
         tracemalloc.stop()
 
 
+def test_the_largest_local_arrays_fit_a_cpu_drivers_stack():
+    @ff.kernel(block=1024)
+    def hoard(out: Array[i32], step: i32):
+        table = ff.local(i32, 2048)
+        for j in range(2048):
+            table[j * step % 2048] = j
+        ff.barrier()
+        out[ff.thread_id()] = table[ff.thread_id() * step % 2048]
+
+    out = ff.zeros(1024, i32, device="opencl")
+    hoard(out, 7, blocks=1)
+    assert values(out) == list(range(1024))
+
+
 def test_ever_new_shapes_do_not_pile_up(monkeypatch):
     monkeypatch.setattr("fourfold.runtime.launcher.MAX_PLANS", 8)
     kernel = fill_constant.specialize(VALUE=1)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ import pyopencl as cl
 
 from ...codegen.manifest import EntryPoint
 from ...codegen.targets import OPENCL, Target
+from ...dsl.limits import MAX_BLOCK, MAX_LOCAL_BYTES
 from .. import files
 from ..device import Bytes, Device, Kind, Launch, Program
 from ..errors import DeviceError
@@ -21,6 +25,7 @@ _NVIDIA = 0x10DE
 _PROBE = "kernel void probe(global float *x) { x[get_global_id(0)] += 1.0f; }"
 # A driver's queue may grow without end, so the host waits once it is this many commands ahead.
 _MAX_QUEUED = 2048
+_WORKER_STACK_BYTES = 8 * MAX_BLOCK * MAX_LOCAL_BYTES
 
 
 def _target(device: Any) -> Target:
@@ -58,7 +63,8 @@ class OpenCLDevice(ShaderDevice):
 
     @functools.cached_property
     def _context(self) -> Any:
-        return cl.Context([self._device])
+        with _roomy_stacks():
+            return cl.Context([self._device])
 
     @functools.cached_property
     def _queue(self) -> Any:
@@ -215,6 +221,32 @@ class _Kernel(Program):
         return launch
 
 
+@contextlib.contextmanager
+def _roomy_stacks() -> Iterator[None]:
+    """Threads that start in here get large stacks, where the C library allows it.
+
+    PoCL keeps the local arrays of a whole block on a worker's stack, and crashes when they don't fit.
+    """
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    # Each is a pthread_attr_t, with room to spare.
+    usual, roomy = (ctypes.c_long * 16)(), (ctypes.c_long * 16)()
+    if (
+        libc is None
+        or not hasattr(libc, "pthread_getattr_default_np")
+        or libc.pthread_getattr_default_np(usual)
+    ):
+        yield
+        return
+    libc.pthread_attr_init(roomy)
+    libc.pthread_attr_setstacksize(roomy, ctypes.c_size_t(_WORKER_STACK_BYTES))
+    libc.pthread_setattr_default_np(roomy)
+    try:
+        yield
+    finally:
+        libc.pthread_setattr_default_np(usual)
+
+
+@_roomy_stacks()
 def discover(problems: list[str]) -> list[Device]:
     try:
         platforms = cl.get_platforms()

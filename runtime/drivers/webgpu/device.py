@@ -67,8 +67,10 @@ class WebGPUDevice(ShaderDevice):
             self._batch.submit_recorded()
             if whole < len(data):
                 self._gpu.queue.write_buffer(handle, whole, data[whole:].tobytes().ljust(4, b"\0"))
-            for start in range(0, whole, _PIECE):
-                self._gpu.queue.write_buffer(handle, start, data[start : min(start + _PIECE, whole)])
+            # A write holds its staging memory until a submit, so even the shortest needs one.
+            for start in range(0, len(data), _PIECE):
+                if start < whole:
+                    self._gpu.queue.write_buffer(handle, start, data[start : min(start + _PIECE, whole)])
                 self._batch.submit()
 
     def download(self, handle: Any, offset: int, data: Bytes) -> None:
