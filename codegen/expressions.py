@@ -62,7 +62,7 @@ def _pattern_binds(pattern: str) -> Binds:
 
 
 class Expressions:
-    """`names` spells variables and parameters, and `arrays` and `functions` those; the caller fills them in."""
+    """The caller fills in `names`, for variables and parameters, and `arrays` and `functions`."""
 
     def __init__(self, target: Target, fast_math: bool, variables: Mapping[str, Variable]) -> None:
         self.target, self.dialect, self._fast_math = target, DIALECTS[target.name], fast_math

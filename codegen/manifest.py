@@ -1,8 +1,9 @@
-"""The manifest: all that a host needs to launch a kernel, as plain data. docs/export.md describes the format."""
+"""The manifest: all that a host needs to launch a kernel, as plain data. See docs/export.md."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import types
@@ -203,6 +204,9 @@ def _format(data: Any, indent: str) -> str:
     return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
 
 
+_type_hints = functools.cache(typing.get_type_hints)
+
+
 def _build(annotation: Any, data: Any) -> Any:
     origin, args = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is tuple:
@@ -212,6 +216,6 @@ def _build(annotation: Any, data: Any) -> Any:
     if origin is types.UnionType and isinstance(data, dict):
         return _build(next(option for option in args if option.kind == data["kind"]), data)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
-        hints = typing.get_type_hints(annotation)
+        hints = _type_hints(annotation)
         return annotation(**{name: _build(hints[name], item) for name, item in data.items() if name in hints})
     return data

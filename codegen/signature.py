@@ -53,7 +53,7 @@ def _argument_name(param: ir.ArrayDecl | ir.ScalarParam) -> str:
 
 
 def _part(param: ir.ScalarParam) -> ScalarPart:
-    return ScalarPart(param.var.type.name, param.path, param.default and repr(param.default.value))
+    return ScalarPart(param.var.type.name, param.path, repr(param.default.value) if param.default else None)
 
 
 def _coverage(kernel: ir.Kernel) -> dict[str, dict[Coverage, None]]:

@@ -2,8 +2,8 @@
 
 A row is for an operation, or for `operation.type` or `operation.kind` of its first operand, or for a
 conversion `operation.from.to`; the most exact row decides. A spelling is an operator, the name of a
-function, or a pattern: `{0}` is an operand, `{0:tight}` one that is bracketed unless it is simple, and `{type}`
-the result's type. `$` is the `f` that ends CUDA's f32 maths. Functions named `ff_...` are in `helpers.j2`.
+function, or a pattern: `{0}` is an operand, `{0:tight}` one that is bracketed unless it is simple, and
+`{type}` the result's type. `$` is the `f` that ends CUDA's f32 maths. `ff_...` is in `helpers.j2`.
 
 A spelling is listed only if it means just what the IR does, within the documented tolerance.
 """
@@ -177,7 +177,8 @@ _INLINE_PTX = {
     "dot4_i8": "ff_dot4",
 }
 # A CPU compiler vectorises our own arithmetic across lanes, but not calls into its library.
-_CALLS_ON_CPU = ("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "encode_f16")
+_CALLS_ON_CPU = ["exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p"]
+_CALLS_ON_CPU += ("isnan", "isinf", "isfinite", "copysign", "fmin", "fmax", "encode_f16")
 
 
 @functools.cache

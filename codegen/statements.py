@@ -9,15 +9,18 @@ from ..dsl import ir
 from ..dsl.analysis.usage import assignment_counts, is_endless, variables_in
 from ..dsl.build import integer_of, literal
 from ..dsl.errors import NOWHERE
+from ..dsl.passes.coarsen import CPU_LANES
 from ..dsl.traverse import blocks, operands, targets
 from ..dsl.types import BOOL
 from .expressions import Binds, Expressions, Text
+from .legalize.loops import literal_passes
 from .namer import Namer, comment_lines
 from .spelling import spelling_of_op
 
 INDENT = "    "
 # A statement's position: its index in each enclosing block, with the number of each nested block between.
 _Path = tuple[int, ...]
+_LINE_LENGTH = 100
 _UPDATES = ("+", "-", "*", "/")
 
 
@@ -114,10 +117,8 @@ class _Printer:
                     if declares
                     else self._update(stmt.var, stmt.value)
                 )
-            case ir.Store() if text.variables[stmt.array].atomic:
-                yield f"atomicStore({text.atomic_pointer(stmt.array, stmt.indices, stmt.value.type)}, {text(stmt.value)});"
             case ir.Store():
-                yield self._update(ir.Load(stmt.array, stmt.indices, stmt.value.type), stmt.value)
+                yield from self._store(stmt)
             case ir.Atomic():
                 yield from self._atomic(stmt, namer, declares)
             case ir.Collective():
@@ -133,6 +134,22 @@ class _Printer:
                 yield " ".join(("return", *(text(value).text for value in stmt.values))) + ";"
             case _:
                 yield {ir.Break: "break;", ir.Continue: "continue;"}[type(stmt)]
+
+    def _store(self, stmt: ir.Store) -> Iterator[str]:
+        text, value = self._text, stmt.value
+        if text.variables[stmt.array].atomic:
+            yield f"atomicStore({text.atomic_pointer(stmt.array, stmt.indices, value.type)}, {text(value)});"
+            return
+        place = ir.Load(stmt.array, stmt.indices, value.type)
+        line = self._update(place, value)
+        if len(line) <= _LINE_LENGTH or not isinstance(value, ir.Op) or value.op != "vector":
+            yield line
+            return
+        *leading, last = (text(component) for component in value.args)
+        yield f"{text(place)} = {text.spell('vector', [], value.type).text.removesuffix(')')}"
+        yield from (f"{INDENT}{component.at_least(Binds.SUM)}," for component in leading)
+        yield f"{INDENT}{last}"
+        yield ");"
 
     def _atomic(self, stmt: ir.Atomic, namer: Namer, declares: bool) -> Iterator[str]:
         text, type = self._text, (*stmt.args, *stmt.results)[0].type
@@ -164,6 +181,12 @@ class _Printer:
             yield from self.block(stmt.otherwise, (*path, 1), namer.inner())
         yield "}"
 
+    def _runs_over_lanes(self, loop: ir.For) -> bool:
+        """No variable may be carried, as the hint would let a compiler regroup a sum."""
+        return literal_passes(loop) == CPU_LANES and self._text.names.keys().isdisjoint(
+            assignment_counts(loop.body)
+        )
+
     def _loop(self, loop: ir.For | ir.While, path: _Path, namer: Namer) -> Iterator[str]:
         text, dialect = self._text, self._dialect
         if isinstance(loop, ir.While):
@@ -177,6 +200,8 @@ class _Printer:
             test = f"{name} {'>' if step < 0 else '<'} {text(loop.stop).at_least(Binds.SUM)}"
             if loop.unroll and text.target.unroll_pragma:
                 yield "#pragma unroll"
+            elif text.target.cpu and self._runs_over_lanes(loop):
+                yield f"#pragma clang loop vectorize_width(16) interleave_count({CPU_LANES // 16})"
             yield f"for ({self._declaration(loop.var, text(loop.start), False)}; {test}; {advance}) {{"
         yield from self.block(loop.body, (*path, 0), namer)
         yield "}"

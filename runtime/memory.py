@@ -53,6 +53,8 @@ class Pool:
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         # Buffers that another library has let go of, though its work on them may not have finished.
         self._returned: defaultdict[int, list[Any]] = defaultdict(list)
+        # Without this, collecting a cycle that holds a buffer would finalise its handle too.
+        self._handles: dict[int, Any] = {}
 
     @property
     def idle_bytes(self) -> int:
@@ -87,10 +89,12 @@ class Pool:
         if self.idle_bytes > max(_MIN_IDLE_LIMIT, 4 * size):
             self.release()
         try:
-            return self._device.allocate(size)
+            handle = self._device.allocate(size)
         except MemoryError:
             self.release()
-            return self._device.allocate(size)
+            handle = self._device.allocate(size)
+        self._handles[id(handle)] = handle
+        return handle
 
     def release(self) -> None:
         """Give idle memory back to the driver."""
@@ -98,6 +102,7 @@ class Pool:
         idle = [handle for handles in lists for handle in _drain(handles)]
         self._device.finish()
         for handle in idle:
+            del self._handles[id(handle)]
             self._device.free(handle)
 
 

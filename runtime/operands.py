@@ -62,6 +62,8 @@ class Operands:
         self.device: Device = device or current_device()
         if updates:
             updated = self._updated
+            if updated is None:
+                raise TypeError(f"{name}: '{updates}' must be an array, not None")
             if type(updated) is not DeviceArray:
                 updated = self.arrays[[*given].index(updates)]
             for array in self.arrays:

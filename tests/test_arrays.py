@@ -1,5 +1,6 @@
 """Device arrays, their views and the memory pool, against NumPy."""
 
+import gc
 import pickle
 import traceback
 
@@ -198,3 +199,12 @@ def test_choosing_a_device(monkeypatch):
         monkeypatch.setenv("FOURFOLD_DEVICE", name)
         with pytest.raises(ff.DeviceError, match=message):
             ff.empty(1)
+
+
+def test_memory_freed_from_a_reference_cycle_can_be_used_again(device):
+    values = np.arange(12345, dtype=np.float32)
+    cycle = [ff.asarray(values)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    np.testing.assert_array_equal(ff.asarray(values).numpy(), values)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...dsl import ir
 from ...dsl.analysis.usage import read_arrays, written_arrays
 from ...dsl.passes import Options, clean_up, optimize
+from ...dsl.passes.merge_copies import merge_copies
 from ...dsl.passes.tidy import tidy
 from ...dsl.passes.unroll import unroll
 from ...dsl.traverse import contains, expressions
@@ -57,7 +58,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings)
     shared_bytes = sum(_padded_size(v, target) for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
-    kernel = tidy(lower_operations(storage.run(), target))
+    kernel = merge_copies(tidy(lower_operations(storage.run(), target)))
     uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)
     return Legal(kernel, storage.variables, dispatch, failures, shared_bytes, is_long, uses_subgroups)
 

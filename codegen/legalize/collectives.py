@@ -177,7 +177,7 @@ class _Lowering:
         return result
 
     def _native_form(self, stmt: ir.Stmt) -> ir.Block:
-        """Shuffles and ballots over the device's own lanes: one word each, with a mask of those taking part."""
+        """Shuffles and ballots over the device's own lanes: a word each, with a mask of who takes part."""
         if not isinstance(stmt, ir.Collective):
             return (stmt,)
         names = self._library.names

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import math
 from dataclasses import replace
 from typing import Any
 
 from ...dsl import ir
-from ...dsl.analysis.usage import assignment_counts, is_endless
+from ...dsl.analysis.usage import assignment_counts, can_speculate, is_endless
 from ...dsl.analysis.values import Values
 from ...dsl.build import Names, cast, literal, negate, op
 from ...dsl.definitions import Func
@@ -20,8 +21,9 @@ from ..library.instantiate import Library, at_span
 from ..spelling import spelling_of_op
 from ..targets import Target
 
+_StandIns = dict[str, Func[..., Any]]
 _MATHS_MODULES = ("floats", "exponential", "logarithmic", "powers", "trigonometric")
-_FLOAT_STAND_INS = {
+_FLOAT_STAND_INS: _StandIns = {
     "min": arithmetic.minimum,
     "max": arithmetic.maximum,
     "fmin": arithmetic.minimum_number,
@@ -30,13 +32,13 @@ _FLOAT_STAND_INS = {
     "floordiv": arithmetic.float_floor_divide,
     "mod": arithmetic.float_modulo,
 }
-_INTEGER_STAND_INS = {
+_INTEGER_STAND_INS: _StandIns = {
     "sign": arithmetic.integer_sign,
     "mulhi": arithmetic.high_product,
     "dot4_i8": arithmetic.packed_dot,
 }
 # These take the unsigned type as well.
-_WIDTH_STAND_INS = {
+_WIDTH_STAND_INS: _StandIns = {
     "floordiv": arithmetic.floor_divide,
     "mod": arithmetic.floor_modulo,
     "shl": arithmetic.shift_left,
@@ -116,6 +118,9 @@ class _Lowering:
                 return op("sub", 0, first)
             case "abs" if type.kind == "unsigned":
                 return first
+            case "and" | "or" if self._target.cpu and can_speculate(node.args[1]):
+                # A branch would keep the compiler from vectorising.
+                return op(f"bit{node.op}", *node.args)
             case "bitxor" if type is BOOL:
                 return op("ne", *node.args)
             case "cast" if node.type is BOOL:
@@ -140,6 +145,12 @@ class _Lowering:
         name, type = node.op, node.args[0].type
         if name == "cast":
             return ir.Call(self._saturating_conversion(type, node.type), node.args, node.type)
+        if name in ("min", "max") and self._target.pointers:
+            for x, limit in (node.args, node.args[::-1]):
+                if isinstance(limit, ir.Literal) and not math.isnan(limit.value):
+                    return self.library.call(
+                        arithmetic.at_most if name == "min" else arithmetic.at_least, x, limit
+                    )
         if type.is_float or name.startswith("decode"):
             return self.library.call(_FLOAT_STAND_INS.get(name) or _maths_stand_in(name), *node.args)
         if name in ("floordiv", "mod") and all(values.range(arg).low >= 0 for arg in node.args):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...dsl import ir
+from ...dsl.analysis.values import Values
 from ...dsl.build import Names, literal, op
 from ...dsl.traverse import blocks, expand, operands, subexpressions
 from ...dsl.types import U32
@@ -25,22 +26,30 @@ _CUT_SHORT = (
 def has_long_loops(kernel: ir.Kernel) -> bool:
     passes: dict[str, float] = {}
     for function in kernel.functions:
-        passes[function.name] = _most_passes(function.body, passes)
-    return _most_passes(kernel.body, passes) > _FEW_PASSES
+        values = Values.of(kernel, function.body, function.params)
+        passes[function.name] = _most_passes(function.body, values, passes)
+    return _most_passes(kernel.body, Values.of(kernel), passes) > _FEW_PASSES
 
 
-def _most_passes(block: ir.Block, in_function: Mapping[str, float]) -> float:
+def _most_passes(block: ir.Block, values: Values, in_function: Mapping[str, float]) -> float:
     total = 0.0
     for stmt in block:
-        total += sum(
-            in_function[e.function] for e in subexpressions(*operands(stmt)) if isinstance(e, ir.Call)
-        )
-        inner = sum(_most_passes(body, in_function) for body in blocks(stmt))
+        calls = (node for node in subexpressions(*operands(stmt)) if isinstance(node, ir.Call))
+        inner = sum(_most_passes(body, values, in_function) for body in blocks(stmt))
         if isinstance(stmt, ir.For | ir.While):
-            count = literal_passes(stmt) if isinstance(stmt, ir.For) else None
-            inner = math.inf if count is None else (count + 1) * (inner + 1)
-        total += inner
+            inner = (inner + 1) * (_own_passes(stmt, values) + 1 if isinstance(stmt, ir.For) else math.inf)
+        total += inner + sum(in_function[call.function] for call in calls)
     return total
+
+
+def _own_passes(loop: ir.For, values: Values) -> float:
+    if (step := values.range(loop.step).low) <= 0:
+        return literal_passes(loop) or math.inf
+    start, stop = values.linear(loop.start), loop.stop
+    # A tail ends at `min(start + lanes, count)`.
+    stops = map(values.linear, stop.args if isinstance(stop, ir.Op) and stop.op == "min" else (stop,))
+    distances = [form.constant - start.constant for form in stops if form.terms == start.terms]
+    return max(0, min([values.range(stop).high - values.range(loop.start).low, *distances])) / step
 
 
 def watch_loops(kernel: ir.Kernel) -> ir.Kernel:

@@ -31,7 +31,9 @@ class WordStorage(Storage):
                 self.variables[home] = self._binding([name for name in members if self._is_used(name)])
             else:
                 atomic = home in self.with_atomics
-                type = U32 if atomic and array.element.is_float else array.element.computed
+                # NVIDIA's driver loses bools that threads share.
+                as_bits = array.element is BOOL or (atomic and array.element.is_float)
+                type = U32 if as_bits else array.element.computed
                 self.variables[home] = Variable(type, array.space, self.length_of(array), atomic=atomic)
 
     def _is_used(self, name: str) -> bool:
@@ -87,13 +89,16 @@ class WordStorage(Storage):
         element = self.arrays[name].element
         if self._is_packed(name):
             return from_bits(*self._place(name, index), element)
-        return bitcast(self._word(name, index), element.computed)
+        word = self._word(name, index)
+        return op("ne", word, 0) if element is BOOL else bitcast(word, element.computed)
 
     def store(self, name: str, index: ir.Expr, value: ir.Expr) -> ir.Block:
         element = self.arrays[name].element
         if not self._is_packed(name):
             word = self._word(name, index)
-            if element.is_narrow and element is not BOOL:
+            if element is BOOL:
+                value = cast(value, U32)
+            elif element.is_narrow:
                 value = from_bits(to_bits(value, element), 0, element)
             return (ir.Store(word.array, word.args, bitcast(value, word.type)),)
         at, shift, bits = self.names.var("~at"), self.names.var("~shift", U32), self.names.var("~bits", U32)

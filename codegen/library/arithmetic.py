@@ -95,22 +95,33 @@ def float_sign(x: Any) -> Any:
 
 @func
 def minimum(a: Any, b: Any) -> Any:
-    return a if a < b or ff.isnan(a) else b
+    return a if (a < b) | ff.isnan(a) else b
 
 
 @func
 def maximum(a: Any, b: Any) -> Any:
-    return a if a > b or ff.isnan(a) else b
+    return a if (a > b) | ff.isnan(a) else b
+
+
+@func
+def at_most(x: Any, limit: Any) -> Any:
+    """For a limit that is not NaN, where comparisons follow IEEE 754."""
+    return limit if x > limit else x
+
+
+@func
+def at_least(x: Any, limit: Any) -> Any:
+    return limit if x < limit else x
 
 
 @func
 def minimum_number(a: Any, b: Any) -> Any:
-    return b if ff.isnan(a) else a if a < b or ff.isnan(b) else b
+    return b if ff.isnan(a) else a if (a < b) | ff.isnan(b) else b
 
 
 @func
 def maximum_number(a: Any, b: Any) -> Any:
-    return b if ff.isnan(a) else a if a > b or ff.isnan(b) else b
+    return b if ff.isnan(a) else a if (a > b) | ff.isnan(b) else b
 
 
 @func

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...dsl import ir
+from ...dsl.analysis.usage import assignment_counts
 from ...dsl.build import Names
 from ...dsl.definitions import Func
 from ...dsl.errors import NOWHERE, Span
@@ -15,7 +16,7 @@ from ...dsl.frontend.builder import ArrayState, Builder
 from ...dsl.frontend.coercion import to_expr
 from ...dsl.frontend.kernel import adopt
 from ...dsl.frontend.values import ArrayRef, Group, GroupType, Scalar, Static, Value, leaves
-from ...dsl.traverse import expand
+from ...dsl.traverse import expand, substitute, substitute_block
 from ...dsl.types import Type
 
 
@@ -47,7 +48,12 @@ class Library:
         with builder.collect() as block:
             result = calls.call(builder, Static(function), [_as_value(arg) for arg in args], {})
             results = [to_expr(builder, leaf) for leaf in leaves(result)]
-        return at_span(tuple(block), NOWHERE), results
+        # Marked as the compiler's own, these give way to the user's names.
+        renames: dict[ir.Expr, ir.Expr] = {
+            var: self.names.var(f"~{var.name.lstrip('~')}", var.type) for var in assignment_counts(block)
+        }
+        body = at_span(substitute_block(tuple(block), renames), NOWHERE)
+        return body, [substitute(result, renames) for result in results]
 
     def call(self, function: Func[..., Any], *args: object) -> ir.Expr:
         """A call of a pure function, which is added to `functions` with those that it calls."""

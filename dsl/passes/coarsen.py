@@ -19,7 +19,8 @@ from .simplify import simplify_body
 
 # A larger body is bound by arithmetic, and would only lose parallelism.
 _MAX_NODES = 400
-_CPU_LANES = 16
+# Several of a CPU's widest vectors, so that it has independent work to overlap.
+CPU_LANES = 64
 
 
 def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
@@ -39,7 +40,7 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
     simple = with_fresh_variables(simplify_body(kernel, unguarded, params), names, {})
     simple = remove_returns(simple, names)
     lanes = Lanes(kernel, Values.of(kernel, simple, params), simple, position)
-    width = _CPU_LANES if cpu and lanes.streams else lanes.best_width()
+    width = CPU_LANES if cpu and lanes.streams else lanes.best_width()
     gathered = [] if cpu else lanes.gathered(width)
     # Threads past the guards run the original body, so that is what says who else touches an array.
     original, written = Lanes(kernel, values, body, position), written_arrays(body)

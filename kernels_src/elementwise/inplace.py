@@ -79,8 +79,6 @@ def silu_mul_inplace(a: Any, b: Any) -> Any:
 
 
 def _update(op: str, kernel: ff.Kernel, a: Any, b: Any, *scalars: float) -> Any:
-    if a is None:
-        check_dtype(op, "a", a, FLOATS)
     call = ff.Operands(op, a=a, b=b, updates="a")
     a, b = call.arrays
     shape = a.shape

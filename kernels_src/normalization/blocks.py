@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-_ELEMENTS_A_THREAD = 16
+_ELEMENTS_A_THREAD = 8
 _MIN_BLOCK = 8
 # The most elements that the compiler keeps in a thread's registers.
 _MOST_HELD = 32
