@@ -160,7 +160,7 @@ def _definitions_in(text: str) -> dict[tuple[int, str], ast.FunctionDef]:
     except SyntaxError:
         return {}
     return {
-        (min(part.lineno for part in (node, *node.decorator_list)), node.name): node
+        ((node.decorator_list[0] if node.decorator_list else node).lineno, node.name): node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     }

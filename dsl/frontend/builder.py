@@ -30,6 +30,10 @@ class SlotFacts:
     read: bool = False  # it is read where its value is not known at compile time
 
 
+# By a variable's name and structure, and then by the position of the scalar.
+FunctionFacts = dict[Hashable, dict[int, SlotFacts]]
+
+
 @dataclass
 class ArrayState:
     """An argument's `decl.shape` leaves out the axis of its fields, and grows until its rank is fixed."""
@@ -46,7 +50,7 @@ class Builder:
     arrays: dict[str, ArrayState] = field(default_factory=dict)
     functions: dict[str, ir.Function] = field(default_factory=dict)
     instances: dict[Hashable, ir.Function] = field(default_factory=dict)
-    slot_facts: dict[Hashable, dict[Hashable, SlotFacts]] = field(default_factory=dict)
+    slot_facts: dict[Hashable, FunctionFacts] = field(default_factory=dict)
     watches: dict[Hashable, Watch] = field(default_factory=dict)
     call_stack: list[Source] = field(default_factory=list)
     statements: list[ir.Stmt] = field(default_factory=list)

@@ -101,7 +101,7 @@ def coerce(builder: Builder, value: Value, to: Type) -> ir.Expr:
     """A number as a `to`, where that needs no cast."""
     source = natural_type(builder, value)
     if source.is_float and not to.is_float:
-        raise builder.error(f"{describe(value)} is a float, but {to} is needed", f"cast it: {to}(...)")
+        raise builder.error(f"{describe(value)} does not convert to {to} by itself", f"cast it: {to}(...)")
     if to is BOOL and source is not BOOL:
         raise builder.error(f"expected a bool, not {describe(value)}", "compare it, or write bool(...)")
     if isinstance(value, Static):

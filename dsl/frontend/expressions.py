@@ -328,7 +328,7 @@ def _subscript(scope: Scope, node: ast.Subscript) -> Value:
     if isinstance(node.slice, ast.Slice) and isinstance(owner, Group) and owner.kind is not Vector:
         parts = (node.slice.lower, node.slice.upper, node.slice.step)
         start, stop, step = (
-            part and calls.constant_integer(builder, evaluate(scope, part), "a slice's bound")
+            calls.constant_integer(builder, evaluate(scope, part), "a slice's bound") if part else None
             for part in parts
         )
         if step == 0:

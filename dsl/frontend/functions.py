@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .. import ir
-from ..analysis.usage import falls_through
+from ..analysis.usage import exits_of, falls_through
 from ..analysis.webs import rename_webs
 from ..definitions import Parameter, Source
 from ..errors import CompileError
@@ -130,7 +130,7 @@ def _is_declared(annotation: Any, type_variables: Mapping[str, ValueType]) -> bo
         return annotation.__name__ in type_variables
     if typing.get_origin(annotation) is tuple:
         return all(_is_declared(item, type_variables) for item in typing.get_args(annotation))
-    return annotation not in (None, Any, tuple) and typing.get_origin(annotation) is None
+    return all(annotation is not loose for loose in (None, Any, tuple)) and not typing.get_origin(annotation)
 
 
 def _instance_key(builder: Builder, source: Source, arguments: Mapping[str, Value]) -> Hashable:
@@ -205,13 +205,8 @@ def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping
     if is_none(value) or not _is_declared(annotation, types):
         return value
     # Such as `mode: str`: what is no number exists only at compile time, and needs no conversion.
-    is_object = isinstance(value, Static) and not is_numeric(value)
-    if (
-        is_object
-        and isinstance(annotation, type)
-        and as_type(annotation) is None
-        and not issubclass(annotation, tuple)
-    ):
+    is_class = isinstance(annotation, type) and as_type(annotation) is None
+    if is_class and not issubclass(annotation, tuple) and not is_numeric(value):
         return value
     # A generic value is computed with, so a storage type must not round it.
     computed = {name: found.computed if isinstance(found, Type) else found for name, found in types.items()}
@@ -241,8 +236,9 @@ def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
     if key not in builder.instances:
         body = _compile_callee(builder, source, arguments, types)
         if not _stands_alone(body):
-            # Inlining could hide a read of an unassigned variable.
-            rename_webs(body.statements, tuple(passed))
+            # Removing early returns could hide a read of an unassigned variable.
+            if ir.Return in exits_of(stmt for stmt in body.statements if stmt.BLOCKS):
+                rename_webs(body.statements, tuple(passed))
             builder.extend(ir.Assign(param, expr, span=builder.span) for param, expr in passed.items())
             builder.extend(remove_returns(body.statements, builder.names))
             return body.result

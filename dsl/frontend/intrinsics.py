@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from .. import ir, language
 from ..build import bitcast, cast, op
@@ -183,12 +182,13 @@ def _bitcast(builder: Builder, value: Value, type: Value) -> Value:
 
 
 def _fail(builder: Builder, error: Value, message: Value) -> Value:
-    kind: Any = error.value if isinstance(error, Static) else None
-    if not isinstance(kind, type) or error_class(kind.__name__) is not kind:
+    kind = error.value if isinstance(error, Static) else None
+    name = kind.__name__ if isinstance(kind, type) else ""
+    if not name or error_class(name) is not kind:
         raise builder.error("ff.fail takes one of Python's built-in errors", "try ValueError or IndexError")
     if not isinstance(message, Static) or not isinstance(message.value, str):
         raise builder.error("the message of ff.fail must be a constant string")
-    builder.emit(ir.Fail, kind.__name__, message.value)
+    builder.emit(ir.Fail, name, message.value)
     return NONE
 
 

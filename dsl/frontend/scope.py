@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from .. import ir
 from ..definitions import Source
 from ..types import BOOL, F32
-from .builder import Builder, SlotFacts
+from .builder import Builder, FunctionFacts, SlotFacts
 from .coercion import coerce, is_weak, natural_type, promote
 from .values import (
     Group,
@@ -54,7 +54,7 @@ class Scope:
     builder: Builder
     source: Source
     type_variables: dict[str, ValueType]
-    slot_facts: dict[Hashable, SlotFacts]
+    slot_facts: FunctionFacts
     probing: bool
     # Whether this pass learnt something that code it has already emitted did not know.
     needs_another_pass: bool = False
@@ -158,13 +158,12 @@ class Scope:
         return None if is_numeric(value) and structure_of(value) == structure_of(example) else example
 
     def _declare(self, name: str, value: Value) -> _Variable:
-        facts = []
+        facts, learnt = [], self.slot_facts.setdefault((name, structure_of(value)), {})
         for position, leaf in enumerate(leaves(value)):
-            key = name, structure_of(value), position
             first = SlotFacts(
                 natural_type(self.builder, leaf), flexible=is_weak(leaf), settled=not is_weak(leaf)
             )
-            facts.append(self.slot_facts.setdefault(key, first) if first.flexible else first)
+            facts.append(learnt.setdefault(position, first) if first.flexible else first)
         slot_names = [self.builder.names.fresh(hint) for hint in leaf_names(name, value)]
         self._variables[name] = variable = _Variable(value, slot_names, facts)
         return variable

@@ -158,9 +158,9 @@ class _Place:
         self._path: list[int] = []
         for step in steps:
             if not isinstance(root, Group) or (self._array is None and root.kind is not Vector):
-                hint = (
-                    "index every axis at once, as in a[i, j]; make a changed struct with ._replace(field=...)"
-                )
+                hint = "index every axis at once, as in a[i, j]"
+                if isinstance(root, Group):
+                    hint = "assign a new tuple, or make a changed struct with ._replace(field=...)"
                 raise builder.error(f"can't assign to a part of {describe(root)}", hint)
             self._path.append(self._component(root, step))
             root = root.items[self._path[-1]]

@@ -164,10 +164,13 @@ def spelling_of(type: ValueType) -> object:
 def describe(value: Value) -> str:
     """A value's kind, for an error message."""
     if isinstance(value, Scalar):
-        return "a number" if value.weak else f"{value.expr.type}"
+        return (
+            ("a float" if value.expr.type.is_float else "an integer") if value.weak else f"{value.expr.type}"
+        )
     if isinstance(value, Group):
-        kind = {tuple: "tuple", Vector: "vector"}.get(value.kind)
-        return f"a {kind} of {len(value.items)}" if kind else _with_article(value.kind.__name__)
+        if is_struct(value.kind):
+            return _with_article(value.kind.__name__)
+        return f"a {'vector' if value.kind is Vector else 'tuple'} of {len(value.items)}"
     if isinstance(value, Static):
         return _describe_object(value.value)
     return {ArrayRef: "an array", ShapeOf: "a shape", Method: "a method"}[type(value)]
@@ -194,11 +197,12 @@ def _with_article(noun: str) -> str:
 
 def constant_key(value: object) -> Hashable:
     """Tells constants apart where `==` would not: 1, 1.0 and True; 0.0 and -0.0."""
+    kind: object = type(value)
     if isinstance(value, tuple):
-        return type(value), tuple(map(constant_key, value))
+        return kind, tuple(map(constant_key, value))
     if isinstance(value, float | np.generic):
-        return type(value), repr(value)
-    return (type(value), value) if is_immutable(value) else id(value)
+        return kind, repr(value)
+    return (kind, value) if is_immutable(value) else id(value)
 
 
 def is_immutable(value: object) -> bool:
