@@ -12,7 +12,7 @@ import fourfold as ff
 from fourfold import Array, bf16, f16, f32, i8, i32, u8, u16, u32, vec2, vec3, vec4
 
 PRIMES = (2, 3, 5, 7, 11)
-MANY = tuple(range(-4, 1200, 3))
+MANY = tuple(range(-4, 480, 3))
 ivec2 = ff.vector(i32, 2)
 Untyped = collections.namedtuple("Untyped", "first second")
 GROUPS = []

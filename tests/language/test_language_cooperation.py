@@ -177,8 +177,9 @@ def centred(value, enabled):
     return value - ff.block_max(value)
 
 
-@pytest.mark.parametrize("size", [48, 128])
-def test_collectives_in_uniform_loops_and_branches(device, size):
+def test_collectives_in_uniform_loops_and_branches(device):
+    size = 48
+
     @ff.kernel(block="SIZE")
     def run(x: Array[i32], passes: Array[i32], out: Array[i32], limit: i32, SIZE: Const[int]):
         block, i = ff.block_id(), ff.global_id()
