@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen.manifest import EntryPoint, Signature
 from ..dsl import ir
 from ..dsl.errors import UnsupportedError
-from ..dsl.frontend.builder import Watch
 from ..dsl.frontend.values import constant_key
 from .array import DeviceArray
 from .checks import Grid, check_coverage
@@ -19,6 +18,9 @@ from .errors import DeviceError
 from .plan import Plan, Sharing, find_sharing, layout_of, shader_plan
 from .settings import checking
 from .spec import spec_for
+
+if TYPE_CHECKING:
+    from ..dsl.frontend.builder import Watch
 
 MAX_PLANS = 512
 

@@ -13,9 +13,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from ..codegen.signature import signature_of
 from ..dsl.definitions import BlockSpec, KernelDefinition, Parameter, Source
-from ..dsl.frontend.kernel import compile_kernel
 from ..dsl.frontend.values import constant_key
 from ..dsl.types import as_type
 from .instance import Instance
@@ -116,6 +114,10 @@ class Kernel(Launcher):
         key = constant_key(tuple(bindings.values()))
         instance = self._instances.get(key)
         if instance is None or not instance.is_current():
+            # Loaded only now, to keep `import fourfold` quick.
+            from ..codegen.signature import signature_of
+            from ..dsl.frontend.kernel import compile_kernel
+
             compiled = compile_kernel(dataclasses.replace(self.definition, bindings=bindings))
             instance = Instance(signature_of(compiled.kernel), compiled.kernel, compiled.watches)
             self._instances[key] = instance

@@ -148,6 +148,7 @@ def everything(x: Array[f16], y: Array[bf16], counts: Array[u32], sums: Array[f3
     x[i], y[i] = value, value
 
 
+@pytest.mark.clang
 def test_clang_accepts_opencl_with_subgroups(tmp_path):
     """No driver here has the extension."""
     path = tmp_path / "k.cl"

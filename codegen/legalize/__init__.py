@@ -10,7 +10,6 @@ from ...dsl.analysis.usage import read_arrays, written_arrays
 from ...dsl.passes import Options, clean_up, optimize
 from ...dsl.passes.merge_copies import merge_copies
 from ...dsl.passes.tidy import tidy
-from ...dsl.passes.unroll import unroll
 from ...dsl.traverse import contains, expressions
 from ..manifest import Dispatch, Failure
 from ..targets import Target
@@ -38,7 +37,8 @@ class Legal:
 
 
 def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir.Kernel:
-    return optimize(kernel, Options(checked, target.cpu, not target.unroll_pragma))
+    # GPU drivers unroll short loops themselves. A driver that counts passes is spared them.
+    return optimize(kernel, Options(checked, target.cpu, unroll=target.cuts_loops))
 
 
 def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]]) -> Legal:
@@ -48,8 +48,6 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     if kernel.cooperative:
         kernel = clean_up(kernel)
     kernel = expand_clears(kernel)
-    if not target.unroll_pragma:
-        kernel = unroll(kernel)
     dispatch = dispatch_of(kernel, target)
     kernel = lower_grid(lower_loops(kernel), dispatch)
     kernel = clean_up(lower_atomics(kernel, target, () if target.pointers else _sharing(kernel, bindings)))

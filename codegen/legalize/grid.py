@@ -13,7 +13,9 @@ from ..manifest import Dispatch
 from ..targets import Target
 from .machine import GROUP_X, GROUP_Y, GROUPS_X, THREAD
 
-_GROUP_SIZE, _CPU_GROUP_SIZE = 256, 64
+_GROUP_SIZE = 256
+# A CPU core runs a group from end to end, and its prefetcher wants long streams.
+_CPU_STREAMING_GROUP_SIZE = 1024
 # A GPU runs only so many groups at once, so tiny blocks would leave it half empty.
 _PACKED_GROUP_SIZE = 128
 
@@ -21,7 +23,7 @@ _PACKED_GROUP_SIZE = 128
 def dispatch_of(kernel: ir.Kernel, target: Target) -> Dispatch:
     threads = math.prod(kernel.block)
     if not kernel.cooperative:
-        usual = _CPU_GROUP_SIZE if target.cpu else _GROUP_SIZE
+        usual = _CPU_STREAMING_GROUP_SIZE if target.cpu and kernel.lanes > 1 else _GROUP_SIZE
         size = min(threads if kernel.block else usual, target.max_block)
         return Dispatch(size, size, kernel.lanes, target.max_groups_x)
     is_in_one_subgroup = target.subgroups and target.subgroup_width and target.subgroup_width % threads == 0

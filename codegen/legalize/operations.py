@@ -132,6 +132,11 @@ class _Lowering:
             case "ne" if type.is_float and not self._target.pointers:
                 # wgpu's `!=` is false for NaN.
                 return op("not", op("eq", *node.args))
+            case "div" if (
+                not self._target.pointers and isinstance(by := node.args[1], ir.Literal) and not by.value
+            ):
+                # To lavapipe, dividing by a constant zero is undefined.
+                return op("mul", first, math.copysign(math.inf, by.value))
             case "min" | "max" if type.is_float and self._kernel.fast_math:
                 return op(f"f{node.op}", *node.args)
             case "shl_in_range" if type.is_signed and self._target.pointers:

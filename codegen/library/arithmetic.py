@@ -95,12 +95,13 @@ def float_sign(x: Any) -> Any:
 
 @func
 def minimum(a: Any, b: Any) -> Any:
-    return a if (a < b) | ff.isnan(a) else b
+    """Both NaNs are tested for, as a WGSL driver may take the comparison for its own `min`."""
+    return b if ff.isnan(b) else a if (a < b) | ff.isnan(a) else b
 
 
 @func
 def maximum(a: Any, b: Any) -> Any:
-    return a if (a > b) | ff.isnan(a) else b
+    return b if ff.isnan(b) else a if (a > b) | ff.isnan(a) else b
 
 
 @func

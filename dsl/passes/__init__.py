@@ -30,7 +30,7 @@ class Options:
     checked: bool = False
     # Shape loops for a CPU compiler's vectoriser, not for a GPU's memory system.
     cpu: bool = False
-    # Lay marked loops out straight, for a target that can't be asked to.
+    # Lay marked loops out straight, instead of leaving that to the driver.
     unroll: bool = False
 
 

@@ -69,13 +69,24 @@ def time_launches(
     return statistics.median(mean_of(count) for _ in range(repeats))
 
 
+def time_host_loops(
+    launches: Sequence[Callable[[], object]], finish: Callable[[], object], scale: Scale
+) -> list[float]:
+    """The median wall-clock seconds of each launch in a loop, with the wait for the last of them.
+
+    The loops take turns, as the host's pace drifts.
+    """
+
+    def time_loop(launch: Callable[[], object]) -> float:
+        def work() -> None:
+            for _ in range(scale.host_launches):
+                launch()
+
+        return wall_clock(finish)(work) / scale.host_launches
+
+    rounds = [[time_loop(launch) for launch in launches] for _ in range(1 + 3 * scale.repeats)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
 def time_host_loop(launch: Callable[[], object], finish: Callable[[], object], scale: Scale) -> float:
-    """The median wall-clock seconds of one launch in a loop, with the wait for the last of them."""
-
-    def work() -> None:
-        for _ in range(scale.host_launches):
-            launch()
-
-    timer = wall_clock(finish)
-    timer(work)
-    return statistics.median(timer(work) for _ in range(scale.repeats)) / scale.host_launches
+    return time_host_loops([launch], finish, scale)[0]

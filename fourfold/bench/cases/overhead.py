@@ -24,7 +24,7 @@ from ..harness import Bench, Case
 from ..processes import load_module, run_python
 from ..raw_drivers import time_lone_submit
 from ..results import Peer, Row, Target, check
-from ..timing import time_host_loop, wall_clock
+from ..timing import time_host_loop, time_host_loops, wall_clock
 
 _COUNT = 1024
 _A, _B = inputs.normal(np.random.default_rng(0), 2 * _COUNT).reshape(2, _COUNT)
@@ -102,10 +102,6 @@ class Compiler:
             check(inputs.take(a, [slice(None)]), _A + factor * _B.astype(np.float64), 1e-6, 1e-6)
             yield launches[0], seconds
 
-    def time_launch(self, bench: Bench) -> float:
-        with self.new_kernel() as (launch, _):
-            return time_host_loop(launch, self.finish, bench.scale)
-
     def time_compile(self, bench: Bench) -> float:
         times = []
         for _ in range(1 + _COMPILES):
@@ -138,13 +134,23 @@ def _time_target(bench: Bench, backend: str, bound: float) -> Target | None:
 
 
 def _kernel_launch(bench: Bench) -> Iterator[Row]:
-    seconds = _ours(bench).time_launch(bench)
-    if bench.device.backend == "webgpu":
-        lone = bench.peer("lone submit", bench.device, lambda: time_lone_submit(bench, _A, _B))
-        yield Row(seconds, peer=lone, target=_time_target(bench, "webgpu", 0.4))
-    else:
-        triton = _triton_peer(bench, Compiler.time_launch)
-        yield Row(seconds, peer=triton, target=_time_target(bench, "cuda", 0.5))
+    times: list[float] = []
+    peer: Peer | None
+
+    def in_turns(triton: Compiler, bench: Bench) -> float:
+        with triton.new_kernel() as (theirs, _):
+            times[:] = time_host_loops([launch, theirs], bench.device.finish, bench.scale)
+        return times[1]
+
+    with _ours(bench).new_kernel() as (launch, _):
+        if bench.device.backend == "webgpu":
+            lone = bench.peer("lone submit", bench.device, lambda: time_lone_submit(bench, _A, _B))
+            peer, target = lone, _time_target(bench, "webgpu", 0.4)
+        else:
+            peer = _triton_peer(bench, in_turns) if bench.device.backend == "cuda" else None
+            target = _time_target(bench, "cuda", 0.5)
+        seconds = times[0] if times else time_host_loop(launch, bench.device.finish, bench.scale)
+    yield Row(seconds, peer=peer, target=target)
 
 
 def _op_launch(bench: Bench) -> Iterator[Row]:
