@@ -53,6 +53,8 @@ def layer_norm_rows(
     if LONG:
         # An even sample comes near enough, and saves reading the row a third time.
         centre = ff.block_sum(x[row, ff.thread_id() * (cols // BLOCK)]) / BLOCK
+        # `out` may be `x`, and other threads write the sampled columns.
+        ff.barrier()
     else:
         total = 0.0
         for col in range(ff.thread_id(), cols, BLOCK):

@@ -38,10 +38,12 @@ def softmax_rows(x: Array[T], out: Array[T], BLOCK: Const[int]) -> None:
 @ff.func
 def load_chunk(x: Array[T], row: int, first: int, stride: int) -> Any:
     """Loads with no branch between them, so all are in flight at once. Past the end they give -inf."""
+    # Loads past the end go to a column of this thread's own, as `out` may be `x`.
+    spare = min(ff.thread_id(), x.shape[1] - 1)
     chunk: Any = ()
     for k in ff.unroll(range(CHUNK)):
         col = first + k * stride
-        value = x[row, min(col, x.shape[1] - 1)]
+        value = x[row, col if col < x.shape[1] else spare]
         chunk = (*chunk, value if col < x.shape[1] else -math.inf)
     return chunk
 
