@@ -8,6 +8,6 @@ class DeviceError(RuntimeError):
 
 
 class RaceError(RuntimeError):
-    """The checker saw two threads touch one element with nothing to order them."""
+    """The checker saw two threads touch one element with nothing to order them, or a read with no write."""
 
     __module__ = "fourfold"

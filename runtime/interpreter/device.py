@@ -15,9 +15,10 @@ from ...dsl.limits import MAX_BLOCK, MAX_SHARED_BYTES
 from ..array import DeviceArray
 from ..checks import Grid, scalar_values
 from ..device import Bytes, Device, Limits, Program
-from ..errors import DeviceError
+from ..errors import DeviceError, RaceError
 from ..plan import Plan
 from .batch import batches
+from .checker import Checker, History
 from .machine import Machine
 from .memory import Memory
 
@@ -27,14 +28,19 @@ def run_kernel(
     arrays: Mapping[str, Memory],
     scalars: Sequence[Any],
     grid: Grid,
-    fail: Callable[[ir.Fail], None],
+    fail: Callable[..., None],
     checked: bool = False,
 ) -> None:
+    """`fail` takes each `ir.Fail` that is reached and, when checking, a thread that reached it."""
     values = {
         var.name: var.type.dtype.type(value) for var, value in zip(kernel.scalars, scalars, strict=True)
     }
+    history = History(kernel, arrays, grid) if checked else None
     for batch in batches(kernel, grid):
-        Machine(kernel, batch, arrays, fail, debug=checked).run(values)
+        if history:
+            Checker(kernel, batch, arrays, fail, history).run(values)
+        else:
+            Machine(kernel, batch, arrays, fail).run(values)
 
 
 def memory_of(decl: ir.ArrayDecl, array: DeviceArray) -> Memory:
@@ -55,16 +61,19 @@ class Interpreter(Device):
     def plan(self, kernel: ir.Kernel, signature: Signature, grid: Grid, checked: bool) -> Plan:
         decls = [param for param in kernel.params if isinstance(param, ir.ArrayDecl)]
 
-        def fail(stmt: ir.Fail) -> None:
-            self.record_failure(
-                stmt.error, stmt.message, kernel.name, f"{stmt.span.file_name}:{stmt.span.line}"
-            )
+        def fail(stmt: ir.Fail, *thread: str) -> None:
+            where = ", ".join([f"{stmt.span.file_name}:{stmt.span.line}", *thread])
+            self.record_failure(stmt.error, stmt.message, kernel.name, where)
 
         def run(arrays: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
             memory = {decl.name: memory_of(decl, array) for decl, array in zip(decls, arrays, strict=True)}
-            run_kernel(
-                kernel, memory, scalar_values(kernel.name, signature.scalars, scalars), grid, fail, checked
-            )
+            values = scalar_values(kernel.name, signature.scalars, scalars)
+            try:
+                run_kernel(kernel, memory, values, grid, fail, checked)
+            except (IndexError, OverflowError, RaceError):
+                # A thread runs on after a failure, so that is the likely cause, and must not surface later.
+                self.raise_failures()
+                raise
 
         return run
 

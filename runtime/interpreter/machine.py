@@ -15,7 +15,7 @@ import numpy as np
 
 from ...dsl import ir, ops
 from .batch import Batch
-from .memory import Fault, Mask, Memory, of_thread
+from .memory import Fault, Mask, Memory, of_thread, source_line
 
 _REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # An odd pattern, so that reading shared memory before writing it shows in results.
@@ -74,7 +74,7 @@ class Machine:
                 self._block(self.kernel.body, None)
         except Fault as fault:
             where = f"{self.kernel.name}, {self.span}, {self.batch.describe(fault.thread)}"
-            raise fault.error(f"{fault.message} (in {where})") from None
+            raise fault.error(f"{fault.message} (in {where}){source_line(self.span)}") from None
 
     def _allocate(self, array: ir.ArrayDecl) -> Memory:
         shape = tuple(extent or 0 for extent in array.shape)

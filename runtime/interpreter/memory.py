@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...dsl import ir
+from ...dsl.errors import Span
 
 # Which threads of a batch are running; None for all of them.
 Mask = NDArray[np.bool_] | None
@@ -29,6 +30,11 @@ class Fault(Exception):
 
     def __init__(self, error: type[Exception], message: str, thread: int) -> None:
         self.error, self.message, self.thread = error, message, thread
+
+
+def source_line(span: Span) -> str:
+    """The code at `span`, to go under the line of a message that names it."""
+    return f"\n    {span.text.strip()}" if span.text else ""
 
 
 def first_active(condition: Any, mask: Mask) -> int | None:
@@ -56,17 +62,15 @@ class Memory:
         address = self.start
         for index, extent, stride in zip(indices, self.shape, self.strides, strict=True):
             if (thread := first_active((index < 0) | (index >= extent), mask)) is not None:
-                shown = ", ".join(str(of_thread(each, thread)) for each in indices)
-                name = self.decl.name.partition(".")[0].lstrip("~")
-                raise Fault(IndexError, f"{name}[{shown}] is out of bounds for shape {self.shape}", thread)
+                element = self._spell([of_thread(each, thread) for each in indices])
+                raise Fault(IndexError, f"{element} is out of bounds for shape {self.shape}", thread)
             address = address + index.astype(np.int64) * stride
         return address if mask is None else np.where(mask, address, 0)
 
     def flat_address(self, index: Any, count: int, mask: Mask) -> Any:
         """The address of a run of `count` elements, in a kernel whose indices have been flattened."""
         address = index.astype(np.int64) + (0 if self.decl.layout.offset else self.start)
-        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = self.start + sum(min(0, r) for r in reach), self.start + sum(max(0, r) for r in reach)
+        low, high = self._bounds()
         if (thread := first_active((address < low) | (address + count - 1 > high), mask)) is not None:
             raise Fault(
                 IndexError, f"offset {of_thread(index, thread)} is outside '{self.decl.name}'", thread
@@ -74,6 +78,35 @@ class Memory:
         if (thread := first_active(address % count != 0, mask)) is not None:
             raise Fault(IndexError, f"a run of {count} in '{self.decl.name}' is not aligned", thread)
         return address if mask is None else np.where(mask, address, 0)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        """The lowest and the highest address of an element."""
+        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return self.start + sum(min(0, r) for r in reach), self.start + sum(max(0, r) for r in reach)
+
+    def byte_bounds(self) -> tuple[int, int]:
+        """Where a global array starts and ends in the host's memory."""
+        low, high = map(int, self._bounds())
+        origin, size = self.data.ctypes.data, self.data.itemsize
+        return origin + low * size, origin + (high + 1) * size
+
+    def element_at(self, place: int) -> str:
+        """The element that holds this byte of the host's memory, as the kernel would name it."""
+        if self.decl.space == "global":
+            rest = (place - self.byte_bounds()[0]) // self.data.itemsize
+        else:
+            rest = (place - self.data.ctypes.data) % self.decl.static_bytes // self.data.itemsize
+        indices = [0] * len(self.shape)
+        for axis in sorted(range(len(indices)), key=lambda axis: -abs(self.strides[axis])):
+            stride, last = self.strides[axis], self.shape[axis] - 1
+            steps = min(rest // abs(stride), last) if stride else 0
+            rest -= steps * abs(stride)
+            indices[axis] = last - steps if stride < 0 else steps
+        return self._spell(indices)
+
+    def _spell(self, indices: Sequence[Any]) -> str:
+        name = self.decl.name.partition(".")[0].lstrip("~")
+        return f"{name}[{', '.join(map(str, indices)) or '()'}]"
 
     def load(self, address: Any) -> Any:
         return self.data[address].astype(self.decl.element.computed.dtype, copy=False)
