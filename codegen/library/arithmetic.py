@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ...dsl import language as ff
@@ -136,7 +137,8 @@ def float_modulo(a: Any, b: Any) -> Any:
 @func
 def float_floor_divide(a: Any, b: Any) -> Any:
     if b == 0.0:
-        return a / b
+        # Some drivers take a division by a constant zero for undefined.
+        return a * ff.copysign(math.inf, b)
     rest = ff.fmod(a, b)
     # What is left is a multiple of b, so this misses a whole number by rounding alone.
     near = (a - rest) / b
