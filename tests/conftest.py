@@ -1,24 +1,81 @@
-"""Fixtures that run a test on every device.
+"""Fixtures that run a test on every device. See docs/testing.md.
 
-`FOURFOLD_TEST_DEVICES=cuda,opencl` narrows the backends. A missing CPU driver is a failure, not a skip.
+`FOURFOLD_TEST_DEVICES=cuda,opencl` names the devices. A missing CPU driver is a failure, not a skip.
 """
 
 import os
+from pathlib import Path
 
+import harness
 import pytest
 
 import fourfold as ff
 
-BACKENDS = os.environ.get("FOURFOLD_TEST_DEVICES", "interpreter,opencl,webgpu,cuda").split(",")
+_DEFAULT = "interpreter,opencl,webgpu,cuda,cuda-host,metal-host,chromium"
+BACKENDS = os.environ.get("FOURFOLD_TEST_DEVICES", _DEFAULT).split(",")
+# These files test the drivers themselves, or start processes, which know no test device.
+_DRIVERS_ONLY = {"test_bench", "test_cache", "test_cli", "test_drivers", "test_interop"}
+_LANGUAGE = Path(__file__).parent / "language"
+_OTHER_WIDTHS = (8, 64)
 
 
 def _find(backend):
+    if backend in harness.NAMES:
+        return harness.find(backend)
+    if backend == "chromium":
+        from browser.device import find
+
+        return find()
     try:
         return ff.device(backend)
     except ff.DeviceError as error:
         if backend == "cuda":
             pytest.skip(f"needs an NVIDIA GPU: {error}")
         raise
+
+
+def _suits(backend, test):
+    if backend not in (*harness.NAMES, "chromium"):
+        return True
+    if test.path.stem in _DRIVERS_ONLY or test.get_closest_marker("drivers_only"):
+        return False
+    return backend != "chromium" or _LANGUAGE in test.path.parents
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "drivers_only: leave out the harnesses and Chromium")
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(test):
+        chosen = test.callspec.params if hasattr(test, "callspec") else {}
+        return all(_suits(chosen.get(fixture), test) for fixture in ("device", "shader_device"))
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that turns out to use subgroups on metal-host is repeated at the other widths."""
+    given = pyfuncitem.funcargs
+    device = given.get("device") or given.get("shader_device")
+    if getattr(device, "backend", None) != "metal-host":
+        return (yield)
+    device.width_mattered, usual = False, device.width
+    result = yield
+    arguments = {name: given[name] for name in pyfuncitem._fixtureinfo.argnames}
+    for width in _OTHER_WIDTHS if device.width_mattered else ():
+        if "tmp_path" in arguments:
+            arguments["tmp_path"] = given["tmp_path_factory"].mktemp(f"width{width}")
+        device.width = width
+        try:
+            pyfuncitem.obj(**arguments)
+        except BaseException as error:
+            error.add_note(f"with subgroups of {width} lanes; it passed with {usual}")
+            raise
+        finally:
+            device.width = usual
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)
