@@ -1,0 +1,1 @@
+"""Headless Chromium, whose WGSL compiler is stricter than wgpu's."""
