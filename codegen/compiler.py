@@ -29,6 +29,7 @@ class Module:
     source: str
     entry_points: dict[str, tuple[EntryPoint, ...]]
     unsupported: dict[str, str]
+    needs: tuple[str, ...]
 
 
 class _Variant:
@@ -151,4 +152,4 @@ def compile_module(kernels: Sequence[ir.Kernel], target: Target, origin: str) ->
             entry_points[kernel.name] += (
                 faster.add_to(shader, f"{kernel.name}_wide_rows.", _WIDE_ROWS_NOTE),
             )
-    return Module(shader.render(origin), entry_points, unsupported)
+    return Module(shader.render(origin), entry_points, unsupported, shader.needs)

@@ -63,8 +63,7 @@ def export_module(
     texts = {name: shaders.source for name, shaders in compiled.items() if shaders.entry_points}
     texts["ir"] = f"# {MARK} from {quote(origin)[1:-1]}. Do not edit.\n{format_kernels(kernels)}"
     texts["python"] = python_module(module, f"{MARK} from {origin}. Do not edit.", calls)
-    manifest = Manifest(
-        FORMAT_VERSION, module, {folder: path_of(folder, module) for folder in texts}, described
-    )
+    needs = {name: shaders.needs for name, shaders in compiled.items() if name in texts}
+    manifest = Manifest(FORMAT_VERSION, module, {f: path_of(f, module) for f in texts}, needs, described)
     texts["manifest"] = manifest.to_json()
     return Export(manifest, {path_of(folder, module): text for folder, text in texts.items()})

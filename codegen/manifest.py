@@ -173,6 +173,8 @@ class Manifest:
     format_version: int
     module: str
     files: dict[str, str]
+    # By target: what a device must have to compile that file, whichever entry point is wanted.
+    needs: dict[str, tuple[str, ...]]
     kernels: tuple[KernelManifest, ...]
 
     def to_json(self) -> str:

@@ -162,7 +162,7 @@ def _tuple(items: Sequence[str]) -> str:
 
 def _doc(signature: Signature, names: Sequence[str]) -> str:
     lines = [signature.doc or f"Launch the kernel {signature.name}.", "", "Args:"]
-    lines += [f"    {name}: {_describe(arg)}." for name, arg in zip(names, signature.arguments, strict=True)]
+    lines += [f"    {name}: {describe(arg)}." for name, arg in zip(names, signature.arguments, strict=True)]
     axes = f", as a tuple of {signature.grid_rank}" if signature.grid_rank > 1 else ""
     if signature.launch == "threads":
         lines.append(f"    threads: How many times the body runs{axes}.")
@@ -173,7 +173,7 @@ def _doc(signature: Signature, names: Sequence[str]) -> str:
     return "\n".join([*lines, "", f"Source: {signature.source}"])
 
 
-def _describe(argument: ArrayArgument | ScalarArgument) -> str:
+def describe(argument: ArrayArgument | ScalarArgument) -> str:
     if isinstance(argument, ScalarArgument):
         return _nested(argument.parts, lambda part: part.type, _tuple)
     rank = f"{argument.rank}{' or more' if argument.any_rank else ''}"

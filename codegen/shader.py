@@ -11,7 +11,7 @@ import jinja2
 from ..dsl import ir
 from ..dsl.errors import Span
 from ..dsl.traverse import statements
-from ..dsl.types import F64, TYPES
+from ..dsl.types import F64, I64, TYPES, U64
 from .convention import Parameters, place_parameters
 from .expressions import Expressions
 from .legalize import Legal
@@ -163,10 +163,16 @@ class Shader:
         atomics = (s for s in statements(legal.kernel.body) if isinstance(s, ir.Atomic))
         needs = {
             "f64": F64 in text.types,
+            "i64": I64 in text.types or U64 in text.types,
             "subgroups": legal.uses_subgroups and not self._target.inline_ptx,
             "wide_atomics": any(legal.variables[atomic.array].type.size == 8 for atomic in atomics),
         }
         self._features.update(feature for feature, needed in needs.items() if needed)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The optional features that the entry points so far use."""
+        return tuple(sorted(self._features))
 
     def render(self, origin: str) -> str:
         helpers = [_helper(self._target.name, name) for name in sorted(self._helpers)]

@@ -58,7 +58,7 @@ class _Files:
         self._texts = {
             kind: (folder / name).read_text("utf-8-sig")
             for kind, name in self.manifest.files.items()
-            if kind != "python" and (folder / name).is_file()
+            if kind in ("ir", *TARGETS) and (folder / name).is_file()
         }
 
     def text(self, kind: str) -> str:
@@ -70,14 +70,10 @@ class _Files:
 
     def compile_on(self, target: Target) -> bool:
         """Whether a device has all that the target's file needs. One kernel's needs are the whole file's."""
-        entries = (
-            entry for kernel in self.manifest.kernels for entry in kernel.entry_points.get(target.name, ())
-        )
-        # Other options mean subgroups, which the IR gets in whatever way this device spells them.
-        is_portable = all(entry.options == TARGETS[target.name].options for entry in entries)
-        return is_portable and (
-            "f64" in target.wide_types or "cl_khr_fp64" not in self._texts.get(target.name, "")
-        )
+        # Subgroups that were asked for with a flag come through the IR, as this device spells them.
+        subgroups = {"subgroups"} if TARGETS[target.name].subgroups else set()
+        wide_atomics = {"wide_atomics"} if "i64" in target.wide_types else set()
+        return set(self.manifest.needs.get(target.name, ())) <= target.wide_types | subgroups | wide_atomics
 
     @cached_property
     def kernels(self) -> dict[str, ir.Kernel]:
