@@ -85,6 +85,11 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def selected_devices():
+    return BACKENDS
+
+
 @pytest.fixture(params=BACKENDS)
 def device(request):
     """Each backend's best device, chosen for the length of the test."""

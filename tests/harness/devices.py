@@ -129,9 +129,12 @@ class HostDevice(ShaderDevice):
     def finish(self):
         """Nothing is ever queued."""
 
+    def load(self, source):
+        return _library(self.target.name, source)
+
     def compile(self, source, entry):
         try:
-            library = _library(self.target.name, source)
+            library = self.load(source)
             launcher = library.launchers.get(entry.name)
             if launcher is None or launcher.bindings != len(entry.bindings):
                 raise toolchain.BuildError(

@@ -16,12 +16,14 @@
         T x, y;                                                                                  \
         name##2() = default;                                                                     \
         name##2(const name##2& v) : x(v.x), y(v.y) {}                                            \
+        void operator=(const name##2& v) { x = v.x, y = v.y; }                                   \
     };                                                                                           \
     struct name##3 { T x, y, z; };                                                               \
     struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 {                                 \
         T x, y, z, w;                                                                            \
         name##4() = default;                                                                     \
         name##4(const name##4& v) : x(v.x), y(v.y), z(v.z), w(v.w) {}                            \
+        void operator=(const name##4& v) { x = v.x, y = v.y, z = v.z, w = v.w; }                 \
     };                                                                                           \
     inline name##2 make_##name##2(T x, T y) { name##2 v; v.x = x, v.y = y; return v; }           \
     inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }                           \

@@ -1,18 +1,6 @@
 // Barriers, SIMD-group functions and SIMD-group matrices.
 
 namespace ff_host {
-// Folds the values of the active lanes below `stop`.
-template <class T, class Combine> T fold(Site site, T value, unsigned stop, T none, Combine combine) {
-    const Lanes active = ff_host_meet(site, 0, &value, sizeof value);
-    bool is_first = true;
-    for (unsigned k = 0; k < stop; k++) {
-        if (!(active >> k & 1)) continue;
-        none = is_first ? shown<T>(k) : combine(none, shown<T>(k));
-        is_first = false;
-    }
-    return none;
-}
-
 // A shuffle whose operand `by` has to be the same in all lanes.
 template <class T> T shift(Site site, T value, ushort by, unsigned source) {
     ff_host_meet(site, 0, &by, sizeof by);
@@ -46,20 +34,26 @@ inline void simdgroup_barrier(mem_flags, FF_SITE) {
     ballot(site, all_lanes() >> (width() - lanes), true);
 }
 
-struct simd_vote {
-    typedef ulong vote_t;
-    vote_t ff_bits;
-    explicit operator vote_t() const thread { return ff_bits; }
-};
-inline simd_vote simd_ballot(bool vote, FF_SITE) { return {ff_host::ballot(site, 0, vote)}; }
-inline simd_vote simd_active_threads_mask(FF_SITE) { return simd_ballot(true, site); }
+// For the reason given at `ff_matrix`, a vote can only be cast to `simd_vote::vote_t`, not held in a variable.
+struct simd_vote { typedef ulong vote_t; };
+enum class ff_vote : ulong {};
+inline ff_vote simd_ballot(bool vote, FF_SITE) { return ff_vote(ff_host::ballot(site, 0, vote)); }
+inline ff_vote simd_active_threads_mask(FF_SITE) { return simd_ballot(true, site); }
 inline bool simd_any(bool vote, FF_SITE) { return ff_host::ballot(site, 0, vote) != 0; }
 inline bool simd_all(bool vote, FF_SITE) { return !simd_any(!vote, site); }
 inline bool simd_is_first(FF_SITE) { return ctz(ff_host::ballot(site, 0, true)) == ff_host::lane(); }
 
+// Folds the values of the active lanes below `stop`.
 #define FF_FOLD(T, name, stop, none, value)                                                        \
     inline T simd_##name(T data, FF_SITE) {                                                        \
-        return ff_host::fold(site, data, ff_host::stop, T(none), [](T a, T b) { return T(value); }); \
+        const ulong active = ff_host::ff_host_meet(site, 0, &data, sizeof data);                   \
+        T a = none;                                                                                \
+        for (uint k = ctz(active); k < ff_host::stop; k++) {                                       \
+            if (!(active >> k & 1)) continue;                                                      \
+            const T b = ff_host::shown<T>(k);                                                      \
+            a = k == ctz(active) ? b : T(value);                                                   \
+        }                                                                                          \
+        return a;                                                                                  \
     }
 #define FF_SHIFT(T, name, source)                                                                  \
     inline T simd_##name(T data, ushort by, FF_SITE) {                                             \
@@ -87,56 +81,58 @@ FF_SIMD_BITS(char) FF_SIMD_BITS(uchar) FF_SIMD_BITS(short) FF_SIMD_BITS(ushort)
 FF_SIMD_BITS(int) FF_SIMD_BITS(uint) FF_SIMD_BITS(uint2) FF_SIMD_BITS(uint4)
 void simd_shuffle(bool, ushort) = delete;
 
-// It lacks the constructor of a diagonal matrix: clang 14 can't construct with no generic address space.
-template <class T, int Columns, int Rows = Columns> struct simdgroup_matrix {
-    static_assert(Columns == 8 && Rows == 8 && (__is_same(T, float) || __is_same(T, half)), "no such matrix");
-    T ff_cells[2];
-};
+// Clang 14 can't copy a struct when there is no generic address space, so a matrix is an opaque number that
+// holds this lane's two elements. It therefore lacks the constructor of a diagonal matrix, and `*`.
+template <class T, int Columns, int Rows> struct ff_matrix;
+template <> struct ff_matrix<float, 8, 8> { enum class type : ulong {}; };
+template <> struct ff_matrix<half, 8, 8> { enum class type : uint {}; };
+template <class T, int Columns, int Rows = Columns>
+using simdgroup_matrix = typename ff_matrix<T, Columns, Rows>::type;
 typedef simdgroup_matrix<float, 8, 8> simdgroup_float8x8;
 typedef simdgroup_matrix<half, 8, 8> simdgroup_half8x8;
 
 template <class T, int Columns, int Rows = Columns>
 simdgroup_matrix<T, Columns, Rows> make_filled_simdgroup_matrix(T value) {
-    simdgroup_matrix<T, Columns, Rows> filled;
-    filled.ff_cells[0] = filled.ff_cells[1] = value;
-    return filled;
+    const ff_vector<T, 2> cells = value;
+    return __builtin_bit_cast(simdgroup_matrix<T, Columns, Rows>, cells);
 }
 
-#define FF_MATRIX_MEMORY(T, space)                                                                  \
-    inline void simdgroup_load(thread simdgroup_matrix<T, 8, 8>& matrix, const space T* source,     \
-                               ulong stride = 8, ulong2 origin = 0, bool transpose = false, FF_SITE) { \
-        ff_host::agree(site, ulong(source), stride, origin, transpose);                             \
-        for (int k = 0; k < 2; k++) matrix.ff_cells[k] = source[ff_host::place(k, stride, origin, transpose)]; \
-        ff_host::ballot(site, ff_host::matrix_lanes(), true);                                       \
-    }                                                                                               \
-    inline void simdgroup_store(simdgroup_matrix<T, 8, 8> matrix, space T* target,                  \
-                                ulong stride = 8, ulong2 origin = 0, bool transpose = false, FF_SITE) { \
-        ff_host::agree(site, ulong(target), stride, origin, transpose);                             \
-        for (int k = 0; k < 2; k++) target[ff_host::place(k, stride, origin, transpose)] = matrix.ff_cells[k]; \
+#define FF_MATRIX_MEMORY(T, space)                                                                           \
+    inline void simdgroup_load(thread simdgroup_##T##8x8& matrix, const space T* source, ulong stride = 8,   \
+                               ulong2 origin = 0, bool transpose = false, FF_SITE) {                         \
+        ff_host::agree(site, ulong(source), stride, origin, transpose);                                      \
+        T##2 cells;                                                                                          \
+        for (int k = 0; k < 2; k++) cells[k] = source[ff_host::place(k, stride, origin, transpose)];         \
+        matrix = __builtin_bit_cast(simdgroup_##T##8x8, cells);                                              \
+        ff_host::ballot(site, ff_host::matrix_lanes(), true);                                                \
+    }                                                                                                        \
+    inline void simdgroup_store(simdgroup_##T##8x8 matrix, space T* target, ulong stride = 8,                \
+                                ulong2 origin = 0, bool transpose = false, FF_SITE) {                        \
+        ff_host::agree(site, ulong(target), stride, origin, transpose);                                      \
+        const T##2 cells = __builtin_bit_cast(T##2, matrix);                                                 \
+        for (int k = 0; k < 2; k++) target[ff_host::place(k, stride, origin, transpose)] = cells[k];         \
     }
 FF_MATRIX_MEMORY(float, device) FF_MATRIX_MEMORY(float, threadgroup)
 FF_MATRIX_MEMORY(half, device) FF_MATRIX_MEMORY(half, threadgroup)
 
-// The specification gives all four one type. Half factors with a float sum go beyond it, but are in wide use.
-template <class T, class Factor>
-void simdgroup_multiply_accumulate(thread simdgroup_matrix<T, 8, 8>& d, simdgroup_matrix<Factor, 8, 8> a,
-                                   simdgroup_matrix<Factor, 8, 8> b, simdgroup_matrix<T, 8, 8> c, FF_SITE) {
-    static_assert(sizeof(Factor) <= sizeof(T), "the sum is narrower than its factors");
-    const float4 own = {float(a.ff_cells[0]), float(a.ff_cells[1]), float(b.ff_cells[0]), float(b.ff_cells[1])};
-    ff_host::ff_host_meet(site, ff_host::matrix_lanes(), &own, sizeof own);
-    const uint lane = ff_host::lane();
-    for (int k = 0; k < 8; k++) {
-        const float left = ff_host::shown<float4>(lane / 4 * 4 + k / 2)[k % 2];
-        const float4 right = ff_host::shown<float4>(k * 4 + lane % 4);
-        c.ff_cells[0] = T(float(c.ff_cells[0]) + left * right.z);
-        c.ff_cells[1] = T(float(c.ff_cells[1]) + left * right.w);
+#define FF_MATRIX_PRODUCT(T, Factor)                                                                         \
+    inline void simdgroup_multiply_accumulate(thread simdgroup_##T##8x8& d, simdgroup_##Factor##8x8 a,       \
+                                              simdgroup_##Factor##8x8 b, simdgroup_##T##8x8 c, FF_SITE) {    \
+        const Factor##4 own = ff_##Factor##4(__builtin_bit_cast(Factor##2, a), __builtin_bit_cast(Factor##2, b)); \
+        ff_host::ff_host_meet(site, ff_host::matrix_lanes(), &own, sizeof own);                              \
+        const uint lane = ff_host::lane();                                                                   \
+        T##2 sum = __builtin_bit_cast(T##2, c);                                                              \
+        for (int k = 0; k < 8; k++) {                                                                        \
+            const T left = ff_host::shown<Factor##4>(lane / 4 * 4 + k / 2)[k % 2];                           \
+            sum += left * ff_##T##2(ff_host::shown<Factor##4>(k * 4 + lane % 4).zw);                         \
+        }                                                                                                    \
+        d = __builtin_bit_cast(simdgroup_##T##8x8, sum);                                                     \
+    }                                                                                                        \
+    inline void simdgroup_multiply(thread simdgroup_##T##8x8& d, simdgroup_##Factor##8x8 a,                  \
+                                   simdgroup_##Factor##8x8 b, FF_SITE) {                                     \
+        simdgroup_multiply_accumulate(d, a, b, simdgroup_##T##8x8(0), site);                                 \
     }
-    d = c;
-}
-
-template <class T>
-void simdgroup_multiply(thread simdgroup_matrix<T, 8, 8>& d, simdgroup_matrix<T, 8, 8> a,
-                        simdgroup_matrix<T, 8, 8> b, FF_SITE) {
-    simdgroup_multiply_accumulate(d, a, b, make_filled_simdgroup_matrix<T, 8, 8>(T(0)), site);
-}
+FF_MATRIX_PRODUCT(float, float) FF_MATRIX_PRODUCT(half, half)
+// The specification gives all four matrices one type. Half factors with a float sum go beyond it.
+FF_MATRIX_PRODUCT(float, half)
 }  // namespace metal
