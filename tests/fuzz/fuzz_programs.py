@@ -16,7 +16,7 @@ from fuzz_statements import COMBINERS, Statements, indented
 
 # For each family: its share of the cases, and the programs in each. Streams are what `coarsen` takes, and
 # rows what `widen_loops` and `hold` take. Those passes judge a whole kernel, so theirs hold few programs.
-FAMILIES = {"stream": (3, (1, 1, 2)), "rows": (2, (1, 2, 3)), "threads": (3, (12,)), "blocks": (2, (7,))}
+FAMILIES = {"stream": (3, (1, 1, 2)), "rows": (2, (1, 1, 2)), "threads": (3, (16,)), "blocks": (2, (10,))}
 _BLOCKS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16, 24, 32, 32, 33, 48, 64, 64, 96, (2, 4), (3, 5), (4, 2, 4))
 
 
@@ -56,7 +56,7 @@ class _Builder:
         self.subgroups = family == "blocks" and rng.random() < 0.5
         self.aliases = rng.random() < (0.5 if family in ("threads", "blocks") else 0.1)
         # The share of arrays that are not plainly dense and aligned.
-        self.awkward = rng.choice((0, 0, 0.3, 0.7))
+        self.awkward = rng.choice((0, 0.3, 0.7) if family in ("threads", "blocks") else (0, 0, 0, 0.3))
         self.block, self.threads = None, 0
         self.prologue, variables = self._cooperate() if family in ("rows", "blocks") else self._go_alone()
         self.scope = Scope(
@@ -85,13 +85,18 @@ class _Builder:
         extents = self.block if isinstance(self.block, tuple) else (self.block,)
         self.threads, self.block_option = math.prod(extents), f"(block={self.block})"
         blocks = rng.randint(1, 2 if in_rows else max(1, min(5, 64 // self.threads)))
-        self.grid = f"blocks={(blocks, 1, 1)[: len(extents)] if len(extents) > 1 else blocks}"
-        thread = "ff.thread_id()"
+        self.grid, row, thread = f"blocks={blocks}", "ff.block_id()", "ff.thread_id()"
+        if blocks == 4:
+            self.grid, row = "blocks=(2, 2)", "ff.block_id(0) * 2 + ff.block_id(1)"
         for axis, extent in list(enumerate(extents))[1:]:
             thread = f"({thread}) * {extent} + ff.thread_id({axis})"
-        lines = [f"row, t = ff.block_id(), {thread}", f"i = row * {self.threads} + t"]
+        is_flat = len(extents) == 1 and blocks != 4
+        lines = [
+            f"row, t = {row}, {thread}",
+            "i = " + ("ff.global_id()" if is_flat else f"row * {self.threads} + t"),
+        ]
         if in_rows:
-            self.shape, self.index = (blocks, rng.choice((3, 8, 16, 21, 32, 48, 70, 80, 144))), "row, col"
+            self.shape, self.index = (blocks, rng.choice((3, 8, 16, 16, 21, 32, 48, 80, 80, 144))), "row, col"
         else:
             self.shape, self.index = (blocks * self.threads,), "i"
         return lines, [Variable(n, "i32", BY_THREAD * (n != "row"), small=True) for n in ("row", "t", "i")]
@@ -105,8 +110,11 @@ class _Builder:
     def _inputs(self):
         kinds = ("i32", *self.rng.choices(self.make.kinds, k=2))
         cells = [self.array(f"x{k}", kind, self.shape, index=self.index) for k, kind in enumerate(kinds)]
+        if self.rng.random() < 0.3:
+            padded = self.array("padded", "i32", (*self.shape[:-1], self.shape[-1] + 16))
+            cells += (padded._replace(index=f"{self.index} + {k}") for k in self.rng.sample((0, 1, 4, 16), 2))
         if self.family == "rows":
-            cells[-1] = self.array("weight", kinds[-1], self.shape[1:], index="col")
+            cells[2] = self.array("weight", kinds[-1], self.shape[1:], index="col")
         if self.family != "stream" or self.rng.random() < 0.3:
             kind = self.rng.choice(("i32", self.rng.choice(self.make.kinds)))
             cells.append(self.array("table", kind, (11,), extents=("len(table)",), level=UNIFORM))
@@ -179,7 +187,7 @@ class _Builder:
             statements.totals.append((total, rng.choice(statements.operations(kind))))
         scope = self.scope.plus(cells=cells).but(exits=(("return", self.scope.control),))
         lines, scope = (self._rows if self.family == "rows" else self._statements)(statements, scope, out)
-        if self.family != "stream" or rng.random() < 0.5:
+        if self.family != "stream" or rng.random() < 0.7:
             lines += self._digest(scope, tag)
         return Program(functions, [*self.prologue, *statements.declarations, *lines])
 
@@ -199,7 +207,10 @@ class _Builder:
             lines += f"if {statements.condition(scope, level)}:", "    return"
             rest, scope = statements.block(scope.but(control=level, exits=(("return", level),)), 1, 1)
             lines += rest
-        return lines + statements.store(scope, 0, out)[0], scope
+        # A last store could hide what earlier ones wrote.
+        if not re.search(rf"{out.name}\[[^]]*\] \S?= ", "\n".join(lines)):
+            lines += statements.store(scope, 0, out)[0]
+        return lines, scope
 
     def _rows(self, statements, scope, out):
         """Passes over a row that the threads share out, which mostly can't tell which thread takes what."""
@@ -211,7 +222,15 @@ class _Builder:
             inside = inside.plus(Variable("col", "i32", small=True)).but(
                 cells=cells, control=BY_THREAD, exits=()
             )
-            body, inside = statements.block(inside, rng.random() < 0.4, 1)
+            body = []
+            if rng.random() < 0.7:
+                # Only loads that every pass makes can be widened.
+                read = rng.sample([cell for cell in cells if cell.index], 2)
+                body = [f"{cell.kind}_{k} = {cell.name}[{cell.index}]" for k, cell in enumerate(read)]
+                loaded = (Variable(f"{cell.kind}_{k}", cell.kind) for k, cell in enumerate(read))
+                inside = inside.plus(*loaded).but(cells=scope.cells)
+            more, inside = statements.block(inside, rng.random() < 0.4, 1)
+            body += more
             streamed = f"x0[row, col] ^ {statements.value(inside, 'i32')}"
             if number == passes - 1 or rng.random() < 0.2:
                 body += statements.store(inside.plus(Variable(f"({streamed})", "i32")), 0, out)[0]
@@ -222,9 +241,9 @@ class _Builder:
                 f"{name} += {term}" if operation == "sum" else f"{name} = {operation}({name}, {term})"
             )
             stop = rng.choice((*["x0.shape[1]"] * 4, "x0.shape[1] - (s0 & 7)", str(self.shape[1])))
-            start = rng.choice((*["t"] * 9, f"{self.threads - 1} - t"))
+            start = rng.choice((*["t"] * 19, f"{self.threads - 1} - t"))
             lines += (
-                f"{name} = {kind}(1)",
+                f"{name} = {kind}({99 if operation == 'min' else -9})",
                 f"for col in range({start}, {stop}, {self.threads}):",
                 *indented(body),
             )
@@ -267,7 +286,7 @@ class _Builder:
         definitions = [
             *(f"@ff.func\n{function}" for function in functions),
             "\n".join([f"@ff.kernel{self.block_option}", f"def fuzzed({parameters}):", *indented(body)]),
-            f"def buffers():\n    return dict({', '.join(f'{name}={text}' for name, text in buffers.items())})",
+            "def buffers():\n    return dict(" + ", ".join(map("=".join, buffers.items())) + ")",
             f"def launch(kernel, {', '.join(buffers)}):\n    kernel({values}, {self.grid})",
         ]
         return "\n\n".join(definitions) + "\n"

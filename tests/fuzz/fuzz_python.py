@@ -194,8 +194,8 @@ class _Launch:
         self.grid = grid if isinstance(grid, tuple) else (grid,)
         self.positions = list(np.ndindex(self.shape)) if blocks else [()]
         arguments = list(self._arguments(kernel, given))
-        for self.block in np.ndindex(self.grid):
-            self.phase, self.shared, self.declared = 0, {}, [0] * len(self.positions)
+        for block in np.ndindex(self.grid):
+            self.block, self.phase, self.shared, self.declared = block, 0, {}, [0] * len(self.positions)
             self._run_block(lambda: (yield from kernel(*arguments) or ()))
 
     def _run_block(self, body):

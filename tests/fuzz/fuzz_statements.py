@@ -87,9 +87,9 @@ class Statements:
         return self.define(scope, kind, self.value(scope, kind, level), level)
 
     def update(self, scope, place, kind, level=BY_THREAD):
-        operators = {"i": ("^=", "^=", "|=", "%=", "&="), "u": ("+=", "-=", "*=", "^=", "//=", ">>=")}
+        operators = {"i": (*["^="] * 9, "|=", "%=", "&="), "u": (*["+=", "-=", "^="] * 3, "*=", "//=", ">>=")}
         operators |= {"f": ("+=", "-="), "b": ("^=", "|="), "w": ("=",)}
-        operator = self.rng.choice(operators[kind[0]]) if self.rng.random() < 0.6 else "="
+        operator = self.rng.choice(operators[kind[0]]) if self.rng.random() < 0.75 else "="
         return f"{place} {operator} {self.value(scope, kind, level)}"
 
     def assign(self, scope, depth, source=None):
