@@ -135,6 +135,9 @@ class Expressions:
     def _operation(self, node: ir.Op) -> Text:
         pattern = spelling_of_op(self.target, node, self._fast_math)
         assert pattern is not None, f"{self.target.name} has no {node.op} for {node.args[0].type}"
+        is_constant_nan = node.op == "bitcast" and node.type is F32 and isinstance(node.args[0], ir.Literal)
+        if is_constant_nan and self.dialect.is_wgsl:
+            return self.apply("ff_from_bits", [self(cast(node.args[0], U32))], F32)
         if pattern not in OPERATORS.values():
             return self.apply(pattern, [self(arg) for arg in node.args], node.type)
         left, right = node.args
@@ -170,6 +173,9 @@ class Expressions:
         if not math.isfinite(value):
             text = self.apply(self.dialect.non_finite[type.name][math.isnan(value)] + "{all}", [], type).text
             return f"-{text}" if value < 0 else text
+        if self.dialect.is_wgsl and value == 0 and math.copysign(1, value) < 0:
+            # A browser reads `-0.0` as 0.0.
+            return self.apply("ff_from_bits", [Text("0x80000000u")], type).text
         # The shortest digits, unless they lie past the type's range, or round twice to another value.
         digits = float(str(type.dtype.type(value)))
         if type is F32 and (abs(digits) > _LARGEST_F32 or float(np.float32(digits)) != value):

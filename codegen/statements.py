@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..dsl import ir
-from ..dsl.analysis.usage import assignment_counts, is_endless, variables_in
+from ..dsl.analysis.usage import assignment_counts, exits_of, is_endless, variables_in
 from ..dsl.build import integer_of, literal
 from ..dsl.errors import NOWHERE
 from ..dsl.passes.coarsen import CPU_LANES
@@ -191,7 +191,9 @@ class _Printer:
         text, dialect = self._text, self._dialect
         if isinstance(loop, ir.While):
             test = f"while {dialect.condition.format(text(loop.condition))}"
-            yield f"{dialect.endless_loop if is_endless(loop) else test} {{"
+            # WGSL refuses a `loop` with no way out, but not a `while true`.
+            ends_by_jump = is_endless(loop) and exits_of(loop.body) - {ir.Continue}
+            yield f"{dialect.endless_loop if ends_by_jump else test} {{"
         else:
             name = text.names[loop.var] = namer.issue(loop.var.name)
             step = integer_of(loop.step) or 0

@@ -21,7 +21,7 @@ from .machine import NATIVE_WIDTH, Variable
 from .operations import lower_operations
 from .pointers import PointerStorage
 from .status import has_long_loops, lower_failures, watch_loops
-from .support import check_shared_bytes, check_support
+from .support import check_depth, check_shared_bytes, check_support
 from .words import WordStorage
 
 
@@ -57,6 +57,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     shared_bytes = sum(_padded_size(v, target) for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
     kernel = merge_copies(tidy(lower_operations(storage.run(), target)))
+    check_depth(kernel, target)
     uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)
     return Legal(kernel, storage.variables, dispatch, failures, shared_bytes, is_long, uses_subgroups)
 

@@ -6,10 +6,12 @@ import math
 
 from ...dsl import ir
 from ...dsl.errors import Span, UnsupportedError
-from ...dsl.traverse import all_statements, operands, subexpressions
+from ...dsl.traverse import all_statements, blocks, operands, subexpressions
 from ...dsl.types import U64, Type
 from ..spelling import spelling_of
 from ..targets import WIDE_TYPES, Target
+
+_BROWSER_DEPTH = 127
 
 
 def check_support(kernel: ir.Kernel, target: Target) -> None:
@@ -41,3 +43,21 @@ def check_shared_bytes(kernel: ir.Kernel, size: int, target: Target) -> None:
             kernel.span,
             "use smaller shared arrays; block and subgroup operations take some too",
         )
+
+
+def check_depth(kernel: ir.Kernel, target: Target) -> None:
+    """Browsers count a level for each statement that holds others, and one for each pair of braces."""
+
+    def visit(block: ir.Block, depth: int) -> None:
+        for stmt in block:
+            for number, inner in enumerate(blocks(stmt)):
+                if depth + 2 > _BROWSER_DEPTH:
+                    message = f"'{kernel.name}' nests branches and loops more deeply than browsers allow"
+                    hint = "keep to 60 levels, by joining conditions or returning early"
+                    raise UnsupportedError(message, stmt.span if stmt.span.line else kernel.span, hint)
+                is_elif = number == 1 and len(inner) == 1 and isinstance(inner[0], ir.If)
+                visit(inner, depth + (1 if is_elif else 2))
+
+    if target.strict_uniformity and target.declares_extensions:
+        for body in (kernel.body, *(function.body for function in kernel.functions)):
+            visit(body, 1)

@@ -40,6 +40,8 @@ from .values import (
     with_leaves,
 )
 
+# No target's limit is lower. A function with more is inlined.
+_MAX_PARAMETERS = 255
 _PURE_STATEMENTS = (ir.Assign, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Return)
 _MAX_PROBES, _MAX_PASSES = 8, 20
 # What a bare `return` inside a run-time branch assigns.
@@ -235,7 +237,7 @@ def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
     key = _instance_key(builder, source, arguments)
     if key not in builder.instances:
         body = _compile_callee(builder, source, arguments, types)
-        if not _stands_alone(body):
+        if not _stands_alone(body) or len(passed) > _MAX_PARAMETERS:
             # Removing early returns could hide a read of an unassigned variable.
             if ir.Return in exits_of(stmt for stmt in body.statements if stmt.BLOCKS):
                 rename_webs(body.statements, tuple(passed))
