@@ -63,6 +63,7 @@ _ROWS: dict[str, Row] = {
     "cast_in_range": _CAST,
     "cast.f32.i32": ("__float2int_rz", None, None, "convert_int_sat"),
     "cast.f32.u32": ("__float2uint_rz", None, None, "convert_uint_sat"),
+    "cast.u32.f32": (_CAST[0], "ff_f32_from_u32", *_CAST[2:]),
     "cast.f32.f64": _CAST,
     "cast.f64.f32": _CAST,
     "cast.float": (None, None, None, None),
@@ -96,7 +97,8 @@ _ROWS: dict[str, Row] = {
     **{name: _exact(name) for name in ("floor", "ceil", "trunc", "fma")},
     **{name: (f"{name}$", None, name, name) for name in ("fmin", "fmax", "copysign")},
     **{name: (name, None, name, f"(bool){name}({{0}})") for name in ("isnan", "isinf", "isfinite")},
-    **{name: _maths(name, in_wgsl=True) for name in ("sqrt", "exp2")},
+    "sqrt": _maths("sqrt", in_wgsl=True),
+    "exp2": ("exp2$", "ff_exp2", "precise::exp2", "exp2"),
     "exp": ("exp$", "ff_exp", "precise::exp", "exp"),
     **{name: _maths(name) for name in ("log", "log2", "log10", "pow", "fmod", "sin", "cos", "tan")},
     **{name: _maths(name) for name in ("asin", "acos", "atan", "atan2")},
@@ -166,6 +168,7 @@ _FAST: dict[str, Row] = {
         f"{name}.f32": (f"__{name}f", name, f"fast::{name}", f"native_{name}")
         for name in ("exp", "log", "log2", "sin", "cos")
     },
+    "exp2.f32": ("exp2f", "exp2", "precise::exp2", "exp2"),
     "div.f32": ("__fdividef", "/", "fast::divide", "native_divide"),
     "fmin.f32": ("fminf", "min", "fmin", "fmin"),
     "fmax.f32": ("fmaxf", "max", "fmax", "fmax"),

@@ -15,7 +15,7 @@ from ...dsl.definitions import Func
 from ...dsl.errors import NOWHERE
 from ...dsl.passes.simplify import simplify_body
 from ...dsl.traverse import ExprMap, children, rewrite_block, statements, substitute_block, with_children
-from ...dsl.types import BOOL, Type
+from ...dsl.types import BOOL, F32, U32, Type
 from ..library import arithmetic
 from ..library.instantiate import Library, at_span
 from ..spelling import spelling_of_op
@@ -125,6 +125,8 @@ class _Lowering:
                 return op("ne", *node.args)
             case "cast" if node.type is BOOL:
                 return op("ne", first, 0)
+            case "cast" if type is U32 and node.type is F32 and values.range(first).high < 2**31:
+                return replace(node, op="cast_in_range")
             case "bitcast" if type.is_integer and node.type.is_integer:
                 return cast(first, node.type)
             case "eq" | "ne" if type.is_float and first == node.args[1]:

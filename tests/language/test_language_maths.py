@@ -178,7 +178,7 @@ def test_exact_operations(device, type):
         # The sign of a NaN is nobody's promise.
         for signs in (got, expected):
             signs[np.ix_([6, -2], np.isnan(x))] = 0
-        if device.backend == "webgpu":
+        if device.backend in ("webgpu", "chromium"):
             # WGSL lets a driver take `x * 0` and `x - x` for 0.
             for products in (got, expected):
                 products[np.ix_([-5, -4], ~np.isfinite(x))] = 0

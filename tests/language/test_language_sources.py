@@ -171,6 +171,7 @@ def test_a_file_that_changed_before_its_kernel_was_defined(tmp_path):
         doubles(module.make())
 
 
+@pytest.mark.drivers_only
 def test_a_kernel_typed_in_ipython(device, tmp_path):
     cells = [
         "import numpy as np, fourfold as ff\nfrom fourfold import Array, f32",
