@@ -72,7 +72,7 @@ class _Variant:
             tuple(self._precondition(array) for array in _arguments(self.kernel)),
             legal.failures,
             legal.shared_bytes,
-            _options(target, legal),
+            _options(target, legal.uses_subgroups),
             legal.has_long_loops,
         )
 
@@ -93,8 +93,8 @@ class _Variant:
         )
 
 
-def _options(target: Target, legal: Legal) -> tuple[str, ...]:
-    if not legal.uses_subgroups or target.inline_ptx:
+def _options(target: Target, uses_subgroups: bool) -> tuple[str, ...]:
+    if not uses_subgroups or target.inline_ptx:
         return target.options
     return {"wgsl": ("subgroups",), "opencl": ("-cl-std=CL3.0",)}.get(target.name, target.options)
 
@@ -152,4 +152,8 @@ def compile_module(kernels: Sequence[ir.Kernel], target: Target, origin: str) ->
             entry_points[kernel.name] += (
                 faster.add_to(shader, f"{kernel.name}_wide_rows.", _WIDE_ROWS_NOTE),
             )
+    # A file is compiled as a whole.
+    options = _options(target, "subgroups" in shader.needs)
+    for name, entries in entry_points.items():
+        entry_points[name] = tuple(replace(entry, options=options) for entry in entries)
     return Module(shader.render(origin), entry_points, unsupported, shader.needs)
