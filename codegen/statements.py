@@ -191,8 +191,8 @@ class _Printer:
         text, dialect = self._text, self._dialect
         if isinstance(loop, ir.While):
             test = f"while {dialect.condition.format(text(loop.condition))}"
-            # WGSL refuses a `loop` with no way out, but not a `while true`.
-            ends_by_jump = is_endless(loop) and exits_of(loop.body) - {ir.Continue}
+            # WGSL refuses a `loop` with no way out, and browsers warn of any code after one with no break.
+            ends_by_jump = is_endless(loop) and ir.Break in exits_of(loop.body)
             yield f"{dialect.endless_loop if ends_by_jump else test} {{"
         else:
             name = text.names[loop.var] = namer.issue(loop.var.name)
