@@ -16,7 +16,8 @@ from fuzz_statements import COMBINERS, Statements, indented
 
 # For each family: its share of the cases, and the programs in each. Streams are what `coarsen` takes, and
 # rows what `widen_loops` and `hold` take. Those passes judge a whole kernel, so theirs hold few programs.
-FAMILIES = {"stream": (3, (1, 1, 2)), "rows": (2, (1, 1, 2)), "threads": (3, (16,)), "blocks": (2, (10,))}
+# PoCL's compile time is exponential in a kernel's branches around barriers, so blocks hold few as well.
+FAMILIES = {"stream": (3, (1, 1, 2)), "rows": (2, (1, 1, 2)), "threads": (3, (18,)), "blocks": (2, (3, 5))}
 _BLOCKS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16, 24, 32, 32, 33, 48, 64, 64, 96, (2, 4), (3, 5), (4, 2, 4))
 
 
