@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..codegen.compiler import as_exported
@@ -19,7 +19,9 @@ from .sources import Contents, describe, find_files, positional_count, read_file
 from .terminal import Failure, count, report, say, working
 
 
-def compile_paths(paths: Sequence[Path], targets: Sequence[Target], out: Path, check: bool) -> list[str]:
+def compile_paths(
+    paths: Sequence[Path], targets: Sequence[Target], out: Path, check: bool, hosts: Collection[str] = ()
+) -> list[str]:
     """Returns the paths of all the export's files in `out`."""
     own_ir = (out / "ir").resolve()
     sources = find_files(
@@ -27,7 +29,7 @@ def compile_paths(paths: Sequence[Path], targets: Sequence[Target], out: Path, c
         lambda file: is_generated(file) and (file.suffix == ".py" or file.resolve().is_relative_to(own_ir)),
     )
     contents, errors = read_files(sources)
-    exports = _export_all(contents, targets, errors)
+    exports = _export_all(contents, targets, hosts, errors)
     files = {
         name: text.encode(errors="backslashreplace") for each in exports for name, text in each.files.items()
     }
@@ -48,7 +50,9 @@ def compile_paths(paths: Sequence[Path], targets: Sequence[Target], out: Path, c
     return list(files)
 
 
-def _export_all(contents: Sequence[Contents], targets: Sequence[Target], errors: list[str]) -> list[Export]:
+def _export_all(
+    contents: Sequence[Contents], targets: Sequence[Target], hosts: Collection[str], errors: list[str]
+) -> list[Export]:
     """Raises a Failure with `errors` and every other that it finds."""
     # A file that could not be read may hold the specialisations.
     for warning in () if errors else unspecialised(contents):
@@ -63,7 +67,7 @@ def _export_all(contents: Sequence[Contents], targets: Sequence[Target], errors:
                 kernels = each.kernels()
                 if errors:
                     continue
-                exports.append(_export(each, kernels, targets))
+                exports.append(_export(each, kernels, targets, hosts))
         except CompileError as error:
             errors.append(describe(error))
         except Failure as failure:
@@ -78,10 +82,12 @@ def _export_all(contents: Sequence[Contents], targets: Sequence[Target], errors:
     return exports
 
 
-def _export(contents: Contents, kernels: Sequence[ir.Kernel], targets: Sequence[Target]) -> Export:
+def _export(
+    contents: Contents, kernels: Sequence[ir.Kernel], targets: Sequence[Target], hosts: Collection[str]
+) -> Export:
     _refuse_lowered(contents, kernels)
     positional = {definition.name: positional_count(definition) for definition in contents.definitions}
-    return export_module(contents.file.module, contents.file.path.name, kernels, targets, positional)
+    return export_module(contents.file.module, contents.file.path.name, kernels, targets, positional, hosts)
 
 
 def _refuse_lowered(contents: Contents, kernels: Sequence[ir.Kernel]) -> None:

@@ -146,7 +146,7 @@ class Page:
         expression = f"({function})(...{json.dumps(arguments)})"
         answer = self._send("Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True)
         if "exceptionDetails" in answer:
-            raise ScriptError(answer["result"].get("description", answer["exceptionDetails"]))
+            raise ScriptError(answer["exceptionDetails"]["exception"].get("description"))
         return answer["result"].get("value")
 
     def screenshot(self):
