@@ -8,6 +8,7 @@ measure_accuracy.py --table FILE...                              put those devic
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import math
 import re
@@ -30,6 +31,7 @@ Results = dict[str, dict[str, dict[str, Any]]]
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "accuracy.md"
 RANGES = ("normal", "subnormal")
+TEST_DEVICES = ("chromium", "cuda-host", "metal-host")
 PER_BINADE = 256
 DENSE = 2**16
 TINY = 2.0**-126
@@ -179,6 +181,16 @@ class Case:
         }
 
 
+def find(name: str) -> Any:
+    """A device, or one of the tests' stand-ins for a device."""
+    if name not in TEST_DEVICES:
+        return ff.device(name)
+    sys.path.append(str(ROOT / "tests"))
+    if name == "chromium":
+        return importlib.import_module("browser.device").find()
+    return importlib.import_module("harness").find(name)
+
+
 def measure(devices: list[str]) -> Iterator[tuple[str, Results]]:
     """Each device's column heading and results."""
     rows, (x, y) = unary_inputs(), binary_inputs()
@@ -188,7 +200,7 @@ def measure(devices: list[str]) -> Iterator[tuple[str, Results]]:
         tuple(divide if name == "/" else getattr(ff, name) for name in names) for names in (UNARY, BINARY)
     )
     for name in devices:
-        with ff.device(name) as device:
+        with find(name) as device:
             first, second = ff.empty(rows.shape, f32), ff.empty((len(BINARY), len(x)), f32)
             apply_unary(rows, first, unary, threads=rows.shape[1])
             apply_binary(x, y, second, binary, threads=len(x))
@@ -239,7 +251,7 @@ def with_columns(page: str, measured: dict[str, Results]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
-    parser.add_argument("--device", metavar="NAMES", help="by default, all but the interpreter")
+    parser.add_argument("--device", metavar="NAMES", help=f"also {TEST_DEVICES}; default: all drivers")
     parser.add_argument("--table", type=Path, nargs="+", metavar="FILE", help="results to put in the page")
     options = parser.parse_args()
     measured: dict[str, Results] = {}

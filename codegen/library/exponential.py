@@ -119,6 +119,8 @@ def erf_f32(x: f32) -> f32:
     z = a * a
     p = ERF[3] + z * (ERF[4] + z * (ERF[5] + z * ERF[6]))
     near = a + a * (ERF[0] + z * (ERF[1] + z * (ERF[2] + z * p)))
+    # Down there the second term is subnormal, and may be flushed.
+    near = a * (2 / math.sqrt(math.pi)) if a < 2.0**-100 else near
     t = a - 1.0
     q = ERF_TAIL[3] + t * (ERF_TAIL[4] + t * (ERF_TAIL[5] + t * ERF_TAIL[6]))
     far = 1.0 - ff.exp2(ERF_TAIL[0] + t * (ERF_TAIL[1] + t * (ERF_TAIL[2] + t * q)))

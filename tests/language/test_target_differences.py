@@ -215,6 +215,17 @@ def test_subnormals_are_kept_or_flushed_and_nothing_else(device):
     check_rows(got, np.where(allowed, got, results[0]), x, y)
 
 
+def test_flushing_spoils_no_result_that_is_normal(device):
+    @ff.func
+    def odd(x, y):
+        return ff.erf(x), ff.sin(x), ff.atanh(x), ff.expm1(x), ff.log1p(x), ff.hypot(x, y), ff.atan2(x, 1.0)
+
+    x = np.float32(TINY * np.array([1.01, -2.5, 7, 1000, 2**23]))
+    expected = np.outer([2 / math.sqrt(math.pi), 1, 1, 1, 1, 0, 1], x)
+    expected[5] = math.sqrt(2) * np.abs(x, dtype=np.float64)
+    np.testing.assert_allclose(tabulate(odd, x, x, 7, np.float32), expected, rtol=4 * 2.0**-23)
+
+
 def test_moving_a_float_keeps_its_bits(device):
     @ff.kernel(block=8)
     def run(x: Array[f32], out: Array[f32], bits: Array[u32], scalar: f32):
@@ -253,7 +264,7 @@ def test_operators_group_as_in_python(device):
     def mixed(a, b):
         c = b + 1
         return (
-            *(a << b + c, a & b ^ c, a | b == c, a >> b & c, a < b >> c, a < b << c, --a, a - -b, ~-a),
+            *(a << b + c, a & b ^ c, a | b == c, a >> b & c, a < b >> c, a < b << c, -(-a), a - -b, ~-a),  # noqa: B002
             *(max(a < b, c > a), min(a << b, c >> b), (a < b) < (c > a), (a < b) ^ (c > a), 2 < a < 9),
             *((a < b) == (c > a), (a < b) | (c > a) & (a > 0), a < b or c > a and b > 0, 2 < 50 < 9),  # noqa: RUF021
             *(a if a < b else b if c > a else c, (a < b if b else c > a) + 1, -(a if b else -3)),
