@@ -11,17 +11,16 @@ import threading
 from .device import Device, chosen
 from .errors import DeviceError
 
-# Among devices of one kind, best first. A Mac's OpenCL is deprecated, so there it comes after WebGPU.
+# Among devices of one kind, best first. On a Mac, our Metal driver is unproven and OpenCL is deprecated.
 BACKENDS = (
-    "cuda",
-    *(("webgpu", "opencl") if sys.platform == "darwin" else ("opencl", "webgpu")),
+    *(("webgpu", "metal", "opencl") if sys.platform == "darwin" else ("cuda", "opencl", "webgpu")),
     "interpreter",
 )
 HOW_TO_GET = {
     "cuda": "it needs an NVIDIA GPU, its driver, and fourfold's `cuda` extra",
     "opencl": "install your GPU's OpenCL driver, or PoCL for the CPU (Debian, Ubuntu: pocl-opencl-icd)",
     "webgpu": "install a Vulkan driver (for the CPU on Debian, Ubuntu: mesa-vulkan-drivers and libvulkan1)",
-    "metal": "fourfold exports Metal but has no driver for it; on a Mac, use webgpu",
+    "metal": "it needs a Mac, and fourfold's `metal` extra",
 }
 
 _lock = threading.RLock()
@@ -96,8 +95,9 @@ def current_device() -> Device:
         return device(name)
     with _lock:
         if not _default:
-            # Nothing beats a CUDA device, so the other drivers need not even be loaded.
-            _default.append((devices_of("cuda") or devices())[0])
+            # Nothing beats a GPU of the first backend, so the other drivers need not even be loaded.
+            first = [one for one in devices_of(BACKENDS[0]) if one.kind == "gpu"]
+            _default.append((first or devices())[0])
             if _default[0].backend == "interpreter":
                 print(
                     "fourfold: no device driver was found, so kernels run on the slow NumPy interpreter. "
