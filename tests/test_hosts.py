@@ -121,7 +121,8 @@ def test_the_c_header_matches_the_manifest(out, compiler):
             "sizeof p == sizeof want && !__builtin_memcmp(&p, want, sizeof p)",
             f'!__builtin_strcmp({name}.name, "{entry.name}")',
             f'!__builtin_strcmp({name}.options, "{" ".join(entry.options)}")',
-            f"{name}.group_size == {entry.dispatch.group_size} && {name}.shared_bytes == {entry.shared_bytes}",
+            f"{name}.group_size == {entry.dispatch.group_size}",
+            f"{name}.shared_bytes == {entry.shared_bytes}",
             f"{name}.parameters_binding == {binding_of(entry, 'parameters')}",
             f"{name}.status_binding == {-1 if status is None else status}",
             f"{name}.failure_count == {len(entry.failures)}",
@@ -183,9 +184,12 @@ def test_any_name_and_text_works_in_c_and_rust(tmp_path):
     ]
     arguments = ["type", "crate", "struct", "new", "errno", "NULL", "NULL_", "EOF", "threads", "padding", "λ"]
     out = export(tmp_path, kernels_named(names, arguments), "--host", "c", "--host", "rust")
-    c = "k_self_wgsl_params p; p.struct_ = p.NULL_ = p.type = 0; (void)p; puts(k_int_cuda.failures[0].message);"
+    c = """k_self_wgsl_params p;
+        p.struct_ = p.NULL_ = p.type = 0;
+        puts(k_int_cuda.failures[p.type].message);"""
     assert run_c(out, c) == run_c(out, c, "clang++", "-xc++") == AWKWARD_TEXT.partition("\0")[0] + "\n"
-    rust = 'print!("{}{}", k::self_::wgsl::Params::default().type_, k::mod_::cuda::ENTRY_POINT.failures[0].message);'
+    rust = """let zero = k::self_::wgsl::Params::default().type_;
+        print!("{}{}", zero, k::mod_::cuda::ENTRY_POINT.failures[0].message);"""
     assert run_rust(out, rust) == f"0{AWKWARD_TEXT}"
     assert "running 0 tests" in output_of("rustdoc", "--test", "--edition=2021", out / "rust/k.rs")
 

@@ -14,6 +14,9 @@ from ..namer import TEMPLATES
 from .text import describe_argument, summary, template
 
 _SPECIAL_VALUES = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+# Tags, code fences, and the ends of a comment and of a page's script.
+_MEANINGFUL_IN_JSDOC = re.compile(r"@|`(?=`)|(?<=`)`|(?<=[*<])/")
+_MEANINGFUL_IN_TEMPLATE = re.compile(r"[\\`]|\$(?=\{)|(?<=<)[/!]")
 _ENTRY_FIELDS = ("name", "bindings", "parameters", "parameters_size", "dispatch", "failures")
 
 
@@ -24,7 +27,7 @@ def javascript_module(manifest: Manifest, header: str, wgsl: str) -> str:
         needs=json.dumps(manifest.needs["wgsl"]),
         functions=[_function(kernel, {each.signature.name for each in kernels}) for kernel in kernels],
         launcher=(TEMPLATES / "hosts" / "launch.js").read_text("utf-8"),
-        wgsl=re.sub(r"(\\|`|\$(?=\{)|(?<=<)[/!])", r"\\\1", wgsl),
+        wgsl=_MEANINGFUL_IN_TEMPLATE.sub(r"\\\g<0>", wgsl),
     )
 
 
@@ -37,7 +40,7 @@ def _function(kernel: KernelManifest, taken: set[str]) -> dict[str, Any]:
     rank = signature.grid_rank
     return {
         "name": name,
-        "doc": [re.sub(r"(@|(?<=[*<])/)", r"\\\1", line) for line in summary(signature)],
+        "doc": [_MEANINGFUL_IN_JSDOC.sub(r"\\\g<0>", line) for line in summary(signature)],
         "arguments": [
             (_type(each), _documented_name(each), describe_argument(signature, each))
             for each in signature.arguments

@@ -1,7 +1,6 @@
 """Driving headless Chromium through its DevTools protocol, over a pipe."""
 
 import atexit
-import base64
 import contextlib
 import functools
 import http.server
@@ -47,8 +46,8 @@ class ScriptError(Exception):
 
 
 def executable():
-    names = os.environ.get("FOURFOLD_TEST_CHROMIUM"), "chromium", "chromium-browser", "google-chrome"
-    for name in filter(None, names):
+    chosen = os.environ.get("FOURFOLD_TEST_CHROMIUM")
+    for name in [chosen] if chosen else ["chromium", "google-chrome", "chromium-browser"]:
         if path := shutil.which(name):
             return path
     raise BrowserError("Chromium is missing: put it on PATH, or name it in FOURFOLD_TEST_CHROMIUM")
@@ -148,7 +147,3 @@ class Page:
         if "exceptionDetails" in answer:
             raise ScriptError(answer["exceptionDetails"]["exception"].get("description"))
         return answer["result"].get("value")
-
-    def screenshot(self):
-        """A PNG file's bytes."""
-        return base64.b64decode(self._send("Page.captureScreenshot")["data"])

@@ -110,10 +110,12 @@ class _Pipeline(Program):
         return launch
 
 
-@functools.cache
+_open = functools.cache(_Chromium)
+
+
 def find(subgroups=False) -> Device:
     """With `subgroups`, it runs what `fourfold compile --subgroups` writes."""
     try:
-        return _Chromium(subgroups)
+        return _open(subgroups)
     except (BrowserError, ScriptError) as error:
         raise DeviceError(f"no chromium device was found: {error}") from None

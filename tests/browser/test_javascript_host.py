@@ -70,7 +70,8 @@ _RUN = """async (name, pairs, grid, requiredFeatures) => {
     if (value?.same) args.set(key, args.get(value.same));
     if (value?.data === undefined) continue;
     const data = Uint8Array.from(atob(value.data), (each) => each.charCodeAt(0));
-    value.buffer = device.createBuffer({ size: data.length, usage: value.usage ?? STORAGE | COPY_SRC | COPY_DST });
+    const usage = value.usage ?? STORAGE | COPY_SRC | COPY_DST;
+    value.buffer = device.createBuffer({ size: data.length, usage });
     device.queue.writeBuffer(value.buffer, 0, data);
   }
   await module[name](device, Object.fromEntries(args), grid);
@@ -81,7 +82,8 @@ _RUN = """async (name, pairs, grid, requiredFeatures) => {
     encoder.copyBufferToBuffer(buffer, 0, copy, 0, buffer.size);
     device.queue.submit([encoder.finish()]);
     await copy.mapAsync(GPUMapMode.READ);
-    contents.push([key, btoa(Array.from(new Uint8Array(copy.getMappedRange()), (b) => String.fromCharCode(b)).join(""))]);
+    const bytes = new Uint8Array(copy.getMappedRange());
+    contents.push([key, btoa(Array.from(bytes, (each) => String.fromCharCode(each)).join(""))]);
   }
   device.destroy();
   return contents;
@@ -254,4 +256,3 @@ def test_the_example_page_draws_what_numpy_does(tmp_path):
             pixels = np.reshape(page.call(drawing, real), (400, 600, 4))
             # On the set's edge, f32 rounding can change the step at which a point escapes.
             assert (pixels != julia_image(real + 0.156j)).any(axis=2).mean() < 0.001
-        (tmp_path / "page.png").write_bytes(page.screenshot())
