@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .. import __version__
+from ..codegen.hosts import HOSTS
 from ..codegen.targets import TARGETS, Target
 from ..dsl.errors import CompileError
 from ..runtime.errors import DeviceError
@@ -52,11 +53,15 @@ def _options(
     """Write a GPU kernel once in Python. Get CUDA C, WGSL, Metal and OpenCL, and run it on any device."""
 
 
-def _targets(lists: Sequence[str], subgroups: bool) -> list[Target]:
-    names = {name.strip().lower() for text in lists for name in text.split(",")} or set(TARGETS)
-    if unknown := sorted(names - TARGETS.keys()):
-        message = f"there is no target '{unknown[0]}'; the targets are {', '.join(TARGETS)}"
-        raise typer.BadParameter(message, param_hint="--target")
+def _names(option: str, lists: Sequence[str] | None, known: Collection[str]) -> set[str]:
+    names = {name.strip().lower() for text in lists or () for name in text.split(",")}
+    if unknown := sorted(names.difference(known)):
+        message = f"there is no {option} '{unknown[0]}'; the {option}s are {', '.join(known)}"
+        raise typer.BadParameter(message, param_hint=f"--{option}")
+    return names
+
+
+def _targets(names: Collection[str], subgroups: bool) -> list[Target]:
     chosen = [target for name, target in TARGETS.items() if name in names]
     return [dataclasses.replace(target, subgroups=True) if subgroups else target for target in chosen]
 
@@ -70,6 +75,10 @@ def _compile(
     target: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help=f"Some of {','.join(TARGETS)}. Default: all.")
     ] = None,
+    host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help=f"Also write launch code for some of {','.join(HOSTS)}."),
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; exit 1 if DIR is out of date.")
     ] = False,
@@ -80,7 +89,10 @@ def _compile(
     """Export kernels as shader files, with a manifest and a Python module. Needs no device."""
     from .compiling import compile_paths
 
-    compile_paths(paths, _targets(target or [], subgroups), out, check)
+    targets, hosts = _names("target", target, TARGETS) or set(TARGETS), _names("host", host, HOSTS)
+    if "js" in hosts and "wgsl" not in targets:
+        raise typer.BadParameter("js runs WGSL, so add wgsl to --target", param_hint="--host")
+    compile_paths(paths, _targets(targets, subgroups), out, check, hosts)
 
 
 @app.command("ir")
@@ -104,6 +116,21 @@ def _devices() -> None:
     from .devices import show_devices
 
     show_devices()
+
+
+@app.command("doctor")
+def _doctor(
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this device, as in opencl:1.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=1, help="How long to wait for each device.")
+    ] = 60,
+) -> None:
+    """Check each device against NumPy, and say how to fix a missing or faulty driver."""
+    from .doctor import run_doctor
+
+    run_doctor(device, timeout)
 
 
 @app.command("demo")
