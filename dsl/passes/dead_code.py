@@ -56,7 +56,8 @@ def _sweep(body: ir.Block, scratch: set[str]) -> ir.Block:
         if isinstance(stmt, _ONLY_ASSIGN):
             return () if unused else (stmt,)
         if isinstance(stmt, ir.Atomic):
-            return (replace(stmt, results=()) if unused else stmt,)
+            # A load has no operand, and takes its type from its result.
+            return (replace(stmt, results=()) if unused and stmt.args else stmt,)
         is_empty = isinstance(stmt, ir.If | ir.For | ir.Debug) and not any(blocks(stmt))
         if is_empty or (isinstance(stmt, WRITES) and stmt.array in never_read):
             again = True

@@ -111,3 +111,22 @@ def test_barriers_under_conditions_that_only_fourfold_knows_to_be_uniform():
     ones, out = ff.asarray(np.ones(32, np.int32)), np.zeros(32, np.int32)
     run(out, *[ones] * 7, np.uint8([2]), blocks=1)
     np.testing.assert_array_equal(out, 38 + 6 * 31 + np.arange(32))
+
+
+def test_a_reduction_that_guards_a_barrier_and_is_then_folded_away():
+    @ff.func
+    def first(a, b):
+        return a
+
+    @ff.kernel(block=32)
+    def run(x: Array[u32], out: Array[u32]):
+        found = ff.block_reduce((x[1] % out[1] | 1, out[1] | x[1]), first)[1]
+        if 31 < i32(1269777258) <= i32(found):
+            pass
+        else:
+            ff.barrier()
+        out[2 + ff.thread_id()] = 5
+
+    out = np.ones(34, np.uint32)
+    run(np.uint32([3, 4]), out, blocks=1)
+    assert out.tolist() == [1, 1] + [5] * 32
