@@ -26,8 +26,8 @@ def assign_bindings(
     layout_of = dict(zip(names, layouts, strict=True))
     members: dict[object, list[str]] = {}
     for name, layout in layout_of.items():
-        # WGSL may not bind a buffer twice if it is written.
-        members.setdefault(name if target.pointers else layout.alias_group or name, []).append(name)
+        key = name if target.overlapping_bindings else layout.alias_group or name
+        members.setdefault(key, []).append(name)
     for is_written in (False, True):
         excess = len(members) + reserved - target.max_buffers if target.max_buffers else 0
         free = [name for name in names if not layout_of[name].alias_group and (name in written) == is_written]

@@ -18,6 +18,8 @@ class Target:
     max_groups_x: int = 0
     # Storage buffers that an entry point may bind; 0 if there is no practical limit.
     max_buffers: int = 0
+    # Whether memory that is written may be bound to two arguments.
+    overlapping_bindings: bool = True
     # Whether the host can hand over a pointer into the middle of a buffer.
     offset_pointers: bool = False
     # Whether threads can exchange values without shared memory, and in what number if that is fixed.
@@ -52,6 +54,7 @@ WGSL = Target(
     16 * 1024,
     max_groups_x=65535,
     max_buffers=8,
+    overlapping_bindings=False,
     pointers=False,
     strict_uniformity=True,
     unroll_pragma=False,
@@ -63,6 +66,7 @@ METAL = Target(
     1024,
     32 * 1024,
     max_buffers=30,
+    overlapping_bindings=False,
     subgroups=True,
     options=("-fno-fast-math",),
 )
