@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,11 +85,19 @@ class Namer:
     def _last(self, stem: str) -> int:
         return self._last_number.get(stem) or (self._outer._last(stem) if self._outer else 0)
 
+    def _is_reserved(self, name: str) -> bool:
+        anywhere, at_top_level = _reserved(self._target)
+        return name in anywhere or (self._top_level and name in at_top_level)
+
+    def issue_all(self, hints: Iterable[str]) -> dict[str, str]:
+        """A hint that is a fit name as it stands is never displaced by one that has to be changed."""
+        ordered = sorted(hints, key=lambda hint: identifier(hint) != hint or self._is_reserved(hint))
+        return {hint: self.issue(hint) for hint in ordered}
+
     def issue(self, hint: str) -> str:
         name = stem = identifier(hint)
-        anywhere, at_top_level = _reserved(self._target)
         while True:
-            if name in anywhere or (self._top_level and name in at_top_level):
+            if self._is_reserved(name):
                 name = f"{name}_"
             if not self._is_taken(name):
                 self.take(name)

@@ -74,7 +74,7 @@ class Shader:
 
     def __init__(self, target: Target, entry_names: Iterable[str]) -> None:
         self._target, self._namer = target, Namer(target, top_level=True)
-        self._entry_names = {name: self._namer.issue(name) for name in entry_names}
+        self._entry_names = self._namer.issue_all(entry_names)
         # A function can't reach buffers, so its variables need only avoid the names of other functions.
         self._function_names = Namer(target)
         self._functions: dict[_Function, _Function] = {}
@@ -108,13 +108,17 @@ class Shader:
             replace(declare(first), views=[declare(other) for other in others if other in legal.variables])
             for first, *others in bindings
         ]
+        status = declare(STATUS) if legal.failures else None
+        # Local arrays are named last, so that none hides a shared one that stands at the top level.
+        by_space = sorted(kernel.scratch, key=lambda array: array.space == "local")
+        scratch = {array.name: declare(array.name) for array in by_space}
         entry = _Entry(
             name,
             [*comment_lines(kernel.doc), *comment_lines(note), *_origin(kernel.span)],
             legal.dispatch.group_size,
             buffers,
-            declare(STATUS) if legal.failures else None,
-            [declare(array.name) for array in kernel.scratch],
+            status,
+            [scratch[array.name] for array in kernel.scratch],
             block_name,
             block_type,
             self._padded(fields.values(), parameters.size, text, field_namer),
