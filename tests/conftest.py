@@ -54,12 +54,19 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(is_wanted, items)
 
 
+def _can_be_repeated(test):
+    """Not if it has a fixture that the first call may have used up."""
+    info = test._fixtureinfo
+    fixtures = set(info.argnames) - {*(test.callspec.params if hasattr(test, "callspec") else ()), "tmp_path"}
+    return all(name != "request" and info.name2fixturedefs[name][-1].scope != "function" for name in fixtures)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     """A test that turns out to use subgroups on metal-host is repeated at the other widths."""
     given = pyfuncitem.funcargs
     device = given.get("device") or given.get("shader_device")
-    if getattr(device, "backend", None) != "metal-host":
+    if getattr(device, "backend", None) != "metal-host" or not _can_be_repeated(pyfuncitem):
         return (yield)
     device.width_mattered, usual = False, device.width
     result = yield

@@ -63,12 +63,16 @@ class _Function(Program):
             (address("ff_shared"), address("ff_shared_end")),
         )
 
+        written = [k for k, binding in enumerate(entry.bindings) if "write" in binding.access]
+
         def launch(handles, parameters):
             block, buffers = ctypes.create_string_buffer(parameters, len(parameters) + 16), iter(handles)
             bound = [
                 ctypes.addressof(block) if binding.kind == "parameters" else int(next(buffers))
                 for binding in entry.bindings
             ]
+            if device.target.name == "metal" and any(bound.count(bound[k]) > 1 for k in written):
+                raise ff.DeviceError(f"{entry.name} has a buffer bound twice, which Metal does not allow")
             shape = *groups, entry.dispatch.group_size, device.width
             device.width_mattered |= self._library.has_subgroups
             with device.lock, _running:

@@ -88,7 +88,7 @@ def _compiler(language):
     command, header = shlex.split(plan.splitlines()[-1]), _scratch()
     header.with_suffix(".h").write_text(prelude)
     _run(*command[:-1], "-emit-pch", "-o", header, header.with_suffix(".h"))
-    return *command, "-include-pch", header
+    return *command, "-include-pch", header, "-fno-validate-pch"
 
 
 def _load(key, build, mode=ctypes.RTLD_LOCAL):

@@ -13,6 +13,12 @@ UFUNCS = (np.add, np.minimum, np.maximum, np.bitwise_and, np.bitwise_or, np.bitw
 OPERATIONS = (ff.atomic_add, ff.atomic_min, ff.atomic_max, ff.atomic_and, ff.atomic_or, ff.atomic_xor)
 
 
+def unless_atomics_are_missing(device, type):
+    if device.backend.startswith("metal") and type in (ff.i64, ff.u64):
+        return pytest.raises(ff.CompileError, match="no 64-bit atomics")
+    return unless_missing(device, type)
+
+
 def operands(type, rows):
     """Values of both signs, or with the top bit set, whose sums are exact in any order."""
     rng = np.random.default_rng(0)
@@ -53,7 +59,7 @@ def test_atomics_that_combine(device, type):
     for row in range(rows):
         UFUNCS[row].at(expected[0][row], i % BINS, x[row])
         UFUNCS[row].at(expected[1][row], i // BLOCK * BINS + i % BINS, x[row])
-    with unless_missing(device, type):
+    with unless_atomics_are_missing(device, type):
         run(x, whole, by_block, blocks=BLOCKS)
         check_rows(np.hstack([whole, by_block]), np.hstack(expected))
 
@@ -102,7 +108,7 @@ def test_atomics_return_the_old_value(device, type):
 
     cells, shared_cells = np.zeros(4, type.dtype), np.zeros((BLOCKS, 4), type.dtype)
     old, shared_old = np.zeros((4, COUNT), type.dtype), np.zeros((4, COUNT), type.dtype)
-    with unless_missing(device, type):
+    with unless_atomics_are_missing(device, type):
         run(cells, old, shared_cells, shared_old, blocks=BLOCKS)
         check_meeting(cells, old, np.arange(COUNT))
         for block, ids in enumerate(np.arange(COUNT).reshape(BLOCKS, BLOCK)):

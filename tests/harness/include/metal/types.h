@@ -1,6 +1,8 @@
 // Data types, address spaces and conversions.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 
+#undef cl_khr_fp16
+
 #define device __global
 #define threadgroup __local
 #define thread __private
@@ -14,6 +16,18 @@
 #define read_write ff_read_write
 #define vec_step ff_vec_step
 #define addrspace_cast ff_addrspace_cast
+#define image1d_t ff_image1d_t
+#define image1d_array_t ff_image1d_array_t
+#define image1d_buffer_t ff_image1d_buffer_t
+#define image2d_t ff_image2d_t
+#define image2d_array_t ff_image2d_array_t
+#define image2d_depth_t ff_image2d_depth_t
+#define image2d_array_depth_t ff_image2d_array_depth_t
+#define image2d_msaa_t ff_image2d_msaa_t
+#define image2d_array_msaa_t ff_image2d_array_msaa_t
+#define image2d_msaa_depth_t ff_image2d_msaa_depth_t
+#define image2d_array_msaa_depth_t ff_image2d_array_msaa_depth_t
+#define image3d_t ff_image3d_t
 #define atomic_int ff_atomic_int
 #define atomic_uint ff_atomic_uint
 #define atomic_float ff_atomic_float
