@@ -368,6 +368,8 @@ def test_one_buffer_read_written_and_counted_in_at_odd_offsets(device):
 
 @pytest.mark.parametrize("count", [300, 1100])
 def test_more_scalars_than_a_target_passes_inline(device, tmp_path, count):
+    if (device.backend, device.kind) == ("opencl", "gpu") and count * 4 > 4096:
+        pytest.skip("OpenCL promises only 1 KiB of arguments, and GPU drivers keep to a few")
     names = [f"p{k}" for k in range(count)]
     sums = "".join(f"    out[{k}] = {' + '.join(names[k * 20 : k * 20 + 20])}\n" for k in range(count // 20))
     text = f"""
@@ -435,3 +437,25 @@ def test_local_arrays_that_together_pass_what_wgsl_promises(device):
     out = np.zeros(3, np.int32)
     run(out, 2000, threads=3)
     assert out.tolist() == [0, 7, 0]
+
+
+@pytest.mark.parametrize("passes", [(1, 70_000), (300, 300)], ids=str)
+def test_long_loops_with_literal_bounds_give_the_right_result_or_an_error(shader_device, passes):
+    @ff.func
+    def churn(state):
+        for _ in range(passes[0]):
+            for _ in range(passes[1]):
+                state *= 1664525
+        return state
+
+    @ff.kernel
+    def run(x: Array[u32]):
+        x[0] = churn(x[0])
+
+    x = np.uint32([1])
+    try:
+        run(x, threads=1)
+    except ff.DeviceError as error:
+        assert shader_device.target.cuts_loops and "loop" in str(error)
+    else:
+        assert x[0] == pow(1664525, math.prod(passes), 2**32)
