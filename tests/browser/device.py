@@ -10,6 +10,7 @@ import numpy as np
 
 from fourfold import DeviceError
 from fourfold.codegen.targets import WGSL
+from fourfold.runtime import discovery
 from fourfold.runtime.device import Device, Program
 from fourfold.runtime.drivers.common import ShaderDevice, round_up
 
@@ -110,7 +111,12 @@ class _Pipeline(Program):
         return launch
 
 
-_open = functools.cache(_Chromium)
+@functools.cache
+def _open(subgroups):
+    device = _Chromium(subgroups)
+    # `ff.synchronize` waits for the registered devices.
+    discovery.register("chromium", [*discovery.devices_of("chromium"), device])
+    return device
 
 
 def find(subgroups=False) -> Device:
