@@ -82,6 +82,8 @@ class Uniformity:
         # Threads that load one element together agree unless they race, so overlap is no cause to refuse.
         changing = written_arrays(kernel.body) if trust_collectives else changing_arrays(kernel)
         self._changing = changing | {array.name for array in kernel.scratch}
+        # A local array, such as a tuple with a run-time index, is as uniform as all that is stored in it.
+        self._locals = {array.name: _Node() for array in kernel.scratch if array.space == "local"}
         self._fixed = {level: _Node() for level in Level}
         for level, node in self._fixed.items():
             node.raise_to(level)
@@ -128,6 +130,9 @@ class Uniformity:
                 yield self._variables[expr]
             elif isinstance(expr, ir.Query):
                 yield self._fixed[_QUERY_LEVELS.get(expr.what, Level.THREAD)]
+            elif isinstance(expr, ir.Load) and expr.array in self._locals:
+                yield self._locals[expr.array]
+                pending += children(expr)
             elif isinstance(expr, ir.Load) and expr.array in self._changing:
                 yield self._fixed[Level.THREAD]
             elif isinstance(expr, ir.Op) and self._selects_subgroups(expr):
@@ -167,6 +172,8 @@ class Uniformity:
             self._control[id(stmt)].depend_on((control,))
             for var in targets(stmt):
                 self._variables[var].depend_on((control, *self._result_sources(stmt)))
+            if isinstance(stmt, ir.Store | ir.StoreRun | ir.Clear) and stmt.array in self._locals:
+                self._locals[stmt.array].depend_on((control, *self._sources(operands(stmt))))
             if isinstance(stmt, ir.Return):
                 returns.append(control)
             elif isinstance(stmt, ir.Break | ir.Continue):
