@@ -59,6 +59,8 @@ class Values:
         self._kernel, self._arrays = kernel, kernel.arrays
         self._counts = assignment_counts(body, params)
         self._ranges: dict[ir.Var, Range] = {}
+        # By identity, until more is learnt. Each level of an expression asks again about all below it.
+        self._op_ranges: dict[int, tuple[ir.Op, Range | None]] = {}
         self._linear: dict[ir.Var, Linear] = {}
         self.definitions: dict[ir.Var, ir.Expr] = {}
 
@@ -98,6 +100,7 @@ class Values:
             if step.low >= 0:
                 high = max(low, stop.high - 1)
             self._ranges[stmt.var] = Range(low, high, min(start.multiple, step.multiple))
+        self._op_ranges.clear()
 
     def resolve(self, expr: ir.Expr) -> ir.Expr:
         """The expression that a variable stands for, if it has a stable one."""
@@ -119,7 +122,9 @@ class Values:
         elif isinstance(expr, ir.Load) and (element := self._arrays[expr.array].element).is_narrow:
             found = Range(*element.bounds) if element.computed is expr.type else None
         elif isinstance(expr, ir.Op) and expr.type is not BOOL:
-            found = self._op_range(expr)
+            if id(expr) not in self._op_ranges:
+                self._op_ranges[id(expr)] = expr, self._op_range(expr)
+            found = self._op_ranges[id(expr)][1]
         return found or Range(*expr.type.bounds)
 
     def _query_range(self, query: ir.Query) -> Range | None:

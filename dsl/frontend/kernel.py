@@ -52,6 +52,9 @@ def compile_kernel(definition: KernelDefinition) -> Compiled:
         return _compile(definition, span)
     except RecursionError:
         raise CompileError("this kernel's code or types nest too deeply", span) from None
+    except CompileError as error:
+        error.span = error.span if error.span.line else span
+        raise
 
 
 def _compile(definition: KernelDefinition, span: Span) -> Compiled:

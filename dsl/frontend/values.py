@@ -10,6 +10,8 @@ import numpy as np
 
 from .. import ir
 from ..build import literal
+from ..errors import CompileError
+from ..limits import MAX_EXPANSION
 from ..types import TYPE_OF_DTYPE, Type, Vector, is_struct, vector
 
 
@@ -84,6 +86,17 @@ def is_none(value: Value) -> bool:
 
 
 def from_python(value: object) -> Value:
+    pending, items = [value], 0
+    while pending:
+        if isinstance(inner := pending.pop(), tuple):
+            if (items := items + len(inner)) > MAX_EXPANSION:
+                message = f"this kernel uses a tuple with more than the limit of {MAX_EXPANSION} items"
+                raise CompileError(message, hint="pass a large table as an array")
+            pending += inner
+    return _from_python(value)
+
+
+def _from_python(value: object) -> Value:
     if isinstance(value, np.generic) and value.dtype in TYPE_OF_DTYPE:
         # A NumPy float64 or int64 is mostly the accident of a host calculation, so it acts as a literal.
         if value.dtype in (np.float64, np.int64):
@@ -92,7 +105,7 @@ def from_python(value: object) -> Value:
     if isinstance(value, Vector):
         return Group(Vector, tuple(Scalar(literal(item.item(), value.element)) for item in value))
     if isinstance(value, tuple):
-        return Group(type(value) if is_struct(type(value)) else tuple, tuple(map(from_python, value)))
+        return Group(type(value) if is_struct(type(value)) else tuple, tuple(map(_from_python, value)))
     return Static(value)
 
 

@@ -16,6 +16,7 @@ from .flatten import flatten
 from .hoist import hoist_invariants
 from .hold import hold_in_registers
 from .simplify import follow_copies, simplify
+from .split import split_deep_expressions
 from .tidy import tidy
 from .unroll import unroll
 from .vectorize import vectorize
@@ -41,6 +42,7 @@ def clean_up(kernel: ir.Kernel) -> ir.Kernel:
 def pipeline(options: Options) -> dict[str, Pass]:
     passes: dict[str, Pass | None] = {
         "debug": functools.partial(resolve_debug, keep_assertions=options.checked),
+        "split": split_deep_expressions,
         "bounds_checks": add_bounds_checks if options.checked else None,
         "simplify": clean_up,
         "coarsen": functools.partial(coarsen, cpu=options.cpu),

@@ -28,6 +28,7 @@ from ..traverse import (
     substitute_block,
     targets,
 )
+from .split import MAX_HEIGHT, height_of
 
 # A line with more nodes than this reads better as two.
 _MAX_NODES = 40
@@ -112,6 +113,8 @@ def _takes(stmt: ir.Stmt, temporary: ir.Assign) -> bool:
         return False
     nodes = list(subexpressions(*operands(stmt)))
     if temporary.var not in nodes or len(nodes) + len(list(subexpressions(temporary.value))) > _MAX_NODES:
+        return False
+    if max(map(height_of, operands(stmt))) + height_of(temporary.value) > MAX_HEIGHT:
         return False
     return can_speculate(temporary.value) or any(temporary.var in certain_nodes(e) for e in operands(stmt))
 

@@ -20,6 +20,11 @@ class Syntax(Tree[Any]):
 
     children: list[Any]
 
+    def __init__(self, data: str, children: list[Any], meta: Any = None) -> None:
+        super().__init__(data, children, meta)
+        # Operators in a row nest to the left, which takes no parser states.
+        self.chained: int = 1 + getattr(children[0], "chained", 0) if data == "binary" else 0
+
 
 Node: TypeAlias = Syntax | Token
 
@@ -103,7 +108,8 @@ class Document:
         try:
             for token in self._significant(lexer.lex(state)):  # type: ignore[no-untyped-call]
                 parser.feed_token(token)
-                if len(state.state_stack) > _MAX_STATES:
+                chained = any(getattr(value, "chained", 0) > MAX_DEPTH for value in state.value_stack[-2:])
+                if chained or len(state.state_stack) > _MAX_STATES:
                     raise self.error(token, TOO_DEEP)
             tree: Syntax = parser.feed_eof(token)  # type: ignore[no-untyped-call]
         except UnexpectedCharacters as error:
