@@ -21,12 +21,29 @@ def replace_files(contents: Mapping[Path, bytes]) -> None:
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder")
             draft.write_bytes(contents[path])
-        for path, draft in drafts.items():
-            os.replace(draft, path)
+        _move_in(drafts)
     finally:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _move_in(drafts: Mapping[Path, Path]) -> None:
+    """If a move is interrupted, or fails as on Windows for an open file, the earlier ones are undone."""
+    earlier: dict[Path, bytes | None] = {}
+    try:
+        for path, draft in drafts.items():
+            content = path.read_bytes() if len(drafts) > 1 and path.exists() else None
+            os.replace(draft, path)
+            earlier[path] = content
+    except BaseException:
+        for path, content in earlier.items():
+            with contextlib.suppress(OSError):
+                if content is None:
+                    path.unlink()
+                else:
+                    replace_files({path: content})
+        raise
 
 
 def cache_directory() -> Path:
@@ -44,7 +61,11 @@ def cached(key: tuple[str, ...], make: Callable[[], bytes]) -> bytes:
     only costs time.
     """
     name = hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()
-    path = cache_directory() / name[:2] / name
+    try:
+        path = cache_directory() / name[:2] / name
+    except RuntimeError:
+        # There is no home folder, as for a container's nameless user.
+        return make()
 
     def digest(content: bytes) -> bytes:
         return hashlib.sha256(name.encode() + content).digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,8 @@ class Pool:
         try:
             handle = self._device.allocate(size)
         except MemoryError:
+            # The collector knows nothing of device memory, so arrays in reference cycles may hold it all.
+            gc.collect()
             self.release()
             handle = self._device.allocate(size)
         self._handles[id(handle)] = handle

@@ -106,7 +106,9 @@ class OpenCLDevice(ShaderDevice):
 
     def allocate(self, size: int) -> Any:
         def make() -> Any:
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, round_up(size, 16))
+            # PoCL ends the process if it runs out of memory at first use, unless it is asked for it now.
+            at_once = cl.mem_flags.ALLOC_HOST_PTR if self.kind == "cpu" else 0
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | at_once, round_up(size, 16))
             # Drivers take the memory at first use, which is too late for the pool to make room.
             cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, 4)
             return buffer
