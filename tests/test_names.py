@@ -18,9 +18,9 @@ from fourfold.dsl.text import format_kernels, parse_kernels
 
 _RESERVED = """int float double half new this template main asm linux device thread kernel constant local
     target filter self type ref mod loop var let fn array atomic storage uint float4 vec4 f32 i32 u32"""
-_BUILTIN = """min max abs select exp expf precise fast metal barrier get_local_id threadIdx make_float4 bitcast
+_BUILTIN = """min max abs select exp expf precise fast metal barrier get_local_id threadIdx make_float4
     as_type fract divide bias printf memcpy va_list cudaStreamDefault cles_khr_int64 NAN INFINITY M_PI
-    NULL A7 function_name inlined_at"""
+    NULL bitcast A7 function_name inlined_at"""
 _OURS = """params local_index group_id group_count native_width status partials slots padding index tid lane
     threads_0 word attempt maximum floor_divide ff_exp ff_min run_Params args scalars stream grid"""
 _ODD = "_ __ _x __x __x__ x x_ x_1 x__1 _1 v1 ä a á größe grösse α alpha 数 据 变量 𝐲 x·y"  # noqa: RUF001
