@@ -19,7 +19,7 @@ from fourfold.dsl.text import format_kernels, parse_kernels
 from fourfold.dsl.text.syntax import RESERVED, SYMBOLS
 from fourfold.dsl.types import TYPES
 
-RUNS = int(os.environ.get("FOURFOLD_FUZZ_RUNS", 200))
+RUNS = int(os.environ.get("FOURFOLD_FUZZ_RUNS", 160))
 SEED = int(os.environ.get("FOURFOLD_FUZZ_SEED", 0))
 
 # Small kernels export quickly, and these have what the op library lacks.

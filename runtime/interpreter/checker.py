@@ -105,7 +105,7 @@ class Checker(Machine):
         places = array.data.ctypes.data + np.broadcast_to(address, self.batch.count)[running] * itemsize
         cells = (places - shadow.origin) // shadow.cell_bytes
         if needs_value and array.decl.space == "shared" and (unwritten := shadow.unwritten(cells)).any():
-            at = np.argmax(unwritten)
+            at = int(np.argmax(unwritten))
             message = f"{array.element_at(int(places[at]))} is read before any thread has written it"
             raise Fault(RaceError, message, int(running[at]))
         threads = running + self.batch.first * self.batch.block_size
