@@ -183,6 +183,21 @@ _INLINE_PTX = {
 # A CPU compiler vectorises our own arithmetic across lanes, but not calls into its library.
 _CALLS_ON_CPU = ["exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p"]
 _CALLS_ON_CPU += ("isnan", "isinf", "isfinite", "copysign", "fmin", "fmax", "encode_f16")
+# PoCL's library overflows casts on huge and special arguments. Where its compiler can tell that it will, it
+# deletes the code around the call. So rounding is left to the compiler, and the rest get hidden arguments.
+_LIBRARY_ON_CPU = {
+    **{name: f"__builtin_{name}$" for name in ("floor", "ceil", "trunc")},
+    "round": "__builtin_rint$",
+    **{name: name + "(ff_hidden$({0}), ff_hidden$({1}))" for name in ("pow", "fmod", "atan2", "hypot")},
+    **{
+        name: name + "(ff_hidden$({0}))"
+        for names in (
+            ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "cbrt"),
+            ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+        )
+        for name in names
+    },
+}
 
 
 @functools.cache
@@ -194,7 +209,7 @@ def spellings(target: Target, fast_math: bool = False) -> dict[str, str | None]:
     if target.inline_ptx:
         table |= _INLINE_PTX
     if target.cpu:
-        table |= {f"{name}.f32": None for name in _CALLS_ON_CPU} | {"decode_f16": None}
+        table |= {f"{name}.f32": None for name in _CALLS_ON_CPU} | {"decode_f16": None} | _LIBRARY_ON_CPU
     return table
 
 
