@@ -17,6 +17,7 @@ from .manifest import Binding, EntryPoint, Precondition
 from .shader import Shader
 from .signature import access_of
 from .targets import Target
+from .tiles import lower_tiles_for
 
 _EXPORTED = ir.Layout("dense", aligned=True)
 _WIDE_ROWS_NOTE = "A faster form, for rows whose length is a multiple of 16 bytes."
@@ -48,16 +49,17 @@ class _Variant:
         written = written_arrays(kernel.body)
         self._bindings, layouts = assign_bindings(kernel, layouts, written, target, int(may_fail))
         # IR that is already flat was optimised for the layouts that it states.
-        self.kernel = optimize_for(
-            kernel if kernel.flat else specialize(kernel, layouts, same_as), target, checked
-        )
+        kernel = kernel if kernel.flat else specialize(kernel, layouts, same_as)
+        kernel, self.extras = lower_tiles_for(kernel, target, checked)
+        self.kernel = optimize_for(kernel, target, checked)
 
     def arrays_with_runs(self) -> set[str]:
-        return {s.array for s in statements(self.kernel.body) if isinstance(s, ir.LoadRun | ir.StoreRun)}
+        wide = ir.LoadRun, ir.StoreRun, ir.Instruction
+        return {stmt.array for stmt in statements(self.kernel.body) if isinstance(stmt, wide)}
 
     def add_to(self, shader: Shader, name: str, note: str = "") -> EntryPoint:
         target = self._target
-        legal = legalize(self.kernel, target, self._bindings)
+        legal = legalize(self.kernel, target, self._bindings, self.extras)
         name, parameters = shader.add(name, legal, self._bindings, note)
         bindings = [self._binding(number, names, legal) for number, names in enumerate(self._bindings)]
         bindings.append(Binding(len(bindings), "parameters", "read"))
@@ -74,6 +76,8 @@ class _Variant:
             legal.shared_bytes,
             _options(target, legal.uses_subgroups),
             legal.has_long_loops,
+            legal.dynamic_shared,
+            self.extras.tensor_maps,
         )
 
     def _binding(self, number: int, names: tuple[str, ...], legal: Legal) -> Binding:
@@ -94,6 +98,9 @@ class _Variant:
 
 
 def _options(target: Target, uses_subgroups: bool) -> tuple[str, ...]:
+    if target.architecture == 90:
+        # Code for any other runs on later ones too, so the host names its own.
+        return ("--gpu-architecture=sm_90a",)
     if not uses_subgroups or target.inline_ptx:
         return target.options
     return {"wgsl": ("subgroups",), "opencl": ("-cl-std=CL3.0",)}.get(target.name, target.options)

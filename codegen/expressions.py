@@ -72,6 +72,7 @@ class Expressions:
         self.functions: dict[str, str] = {}
         # What the text so far needs from the rest of the file.
         self.helpers: set[str] = set()
+        self.instructions: set[tuple[str | int, ...]] = set()
         self.queries: set[str] = set()
         self.types: set[Type] = set()
 

@@ -111,10 +111,13 @@ class Dispatch:
     lanes: int = 1
     # Past this many groups, they are laid out in rows. 0 means that one row always does.
     max_groups_x: int = 0
+    # If not 0, groups take unit after unit, so any number of them will do, and this many is best.
+    resident_groups: int = 0
 
     def groups(self, grid: tuple[int, ...]) -> tuple[int, int]:
         units = math.prod(grid[:-1]) * -(-grid[-1] // self.lanes)
         count = -(-units // self.units_per_group)
+        count = min(count, self.resident_groups or count)
         rows = -(-count // self.max_groups_x) if self.max_groups_x else 1
         return -(-count // rows), rows
 
@@ -145,6 +148,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """A CUDA tensor map of a whole array: tiled, with a 128-byte swizzle, and zeros outside it."""
+
+    array: str
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class EntryPoint:
     name: str
     bindings: tuple[Binding, ...]
@@ -157,6 +168,9 @@ class EntryPoint:
     options: tuple[str, ...] = ()
     # Whether it has a loop that may make many passes.
     loops: bool = False
+    # CUDA only: whether the launch has to ask for `shared_bytes`, and the arguments after the bindings.
+    dynamic_shared: bool = False
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jinja2
@@ -18,7 +19,7 @@ from .legalize import Legal
 from .legalize.machine import STATUS, Variable
 from .manifest import Field
 from .namer import TEMPLATES, Namer, comment_lines
-from .statements import format_body
+from .statements import format_body, instruction_name
 from .targets import Target
 
 _environment = jinja2.Environment(
@@ -62,11 +63,23 @@ class _Entry:
     # The name and type of each field, padding included.
     fields: Sequence[tuple[str, str]]
     queries: set[str]
+    tensor_maps: Sequence[str]
+    # Where each shared array starts, if they all lie in memory that the launch asks for.
+    shared_offsets: Mapping[str, int]
     body: str
 
 
 def _origin(span: Span) -> list[str]:
     return [f"From {' '.join(comment_lines(span.file_name))}:{span.line}"] if span.line else []
+
+
+def _shared_offsets(scratch: Sequence[_Array]) -> dict[str, int]:
+    """Swizzled arrays are whole KiB, and have to start on one, so such arrays come first."""
+    shared = sorted(
+        (a for a in scratch if a.variable.space == "shared"), key=lambda a: a.variable.padded_bytes % 1024 > 0
+    )
+    starts = itertools.accumulate((array.variable.padded_bytes for array in shared), initial=0)
+    return {array.name: start for array, start in zip(shared, starts, strict=False)}
 
 
 class Shader:
@@ -80,6 +93,7 @@ class Shader:
         self._functions: dict[_Function, _Function] = {}
         self._entries: list[_Entry] = []
         self._helpers: set[str] = set()
+        self._instructions: set[tuple[str | int, ...]] = set()
         self._features: set[str] = set()
 
     def add(
@@ -112,6 +126,8 @@ class Shader:
         # Local arrays are named last, so that none hides a shared one that stands at the top level.
         by_space = sorted(kernel.scratch, key=lambda array: array.space == "local")
         scratch = {array.name: declare(array.name) for array in by_space}
+        maps = [scope.issue(f"{each.array}_map") for each in legal.tensor_maps]
+        text.names.update({ir.Query("tensor_map", number): name for number, name in enumerate(maps)})
         entry = _Entry(
             name,
             [*comment_lines(kernel.doc), *comment_lines(note), *_origin(kernel.span)],
@@ -123,6 +139,8 @@ class Shader:
             block_type,
             self._padded(fields.values(), parameters.size, text, field_namer),
             text.queries,
+            maps,
+            _shared_offsets([*scratch.values()]) if legal.dynamic_shared else {},
             format_body(kernel.body, text, scope),
         )
         self._entries.append(entry)
@@ -164,6 +182,7 @@ class Shader:
 
     def _note_needs(self, legal: Legal, text: Expressions) -> None:
         self._helpers |= text.helpers
+        self._instructions |= text.instructions
         atomics = (s for s in statements(legal.kernel.body) if isinstance(s, ir.Atomic))
         needs = {
             "f64": F64 in text.types,
@@ -180,6 +199,7 @@ class Shader:
 
     def render(self, origin: str) -> str:
         helpers = [_helper(self._target.name, name) for name in sorted(self._helpers)]
+        helpers += map(_instruction, sorted(self._instructions, key=instruction_name))
         return _environment.get_template(f"{self._target.name}/shader.j2").render(
             origin=" ".join(comment_lines(origin)),
             features=self._features if self._target.declares_extensions else set(),
@@ -192,3 +212,9 @@ class Shader:
 @functools.cache
 def _helper(target: str, name: str) -> str:
     return str(getattr(_environment.get_template(f"{target}/helpers.j2").module, name)()).rstrip()
+
+
+@functools.cache
+def _instruction(form: tuple[str | int, ...]) -> str:
+    macro = getattr(_environment.get_template("cuda/instructions.j2").module, str(form[0]))
+    return str(macro(instruction_name(form), *form[1:])).strip()

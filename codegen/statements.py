@@ -55,6 +55,10 @@ def _first_in_common_block(earlier: _Path, later: _Path) -> _Path:
     return earlier[:depth]
 
 
+def instruction_name(form: tuple[str | int, ...]) -> str:
+    return "_".join(("ff", *map(str, form)))
+
+
 def format_body(body: ir.Block, expressions: Expressions, namer: Namer) -> str:
     return "\n".join(_Printer(body, expressions).block(body, (), namer))
 
@@ -121,6 +125,8 @@ class _Printer:
                 yield from self._store(stmt)
             case ir.Atomic():
                 yield from self._atomic(stmt, namer, declares)
+            case ir.Instruction():
+                yield self._instruction(stmt, declares)
             case ir.Collective():
                 call = text.spell(stmt.op, [text(arg) for arg in stmt.args], stmt.args[0].type)
                 yield self._assignment(stmt.results[0], call, declares)
@@ -150,6 +156,20 @@ class _Printer:
         yield from (f"{INDENT}{component.at_least(Binds.SUM)}," for component in leading)
         yield f"{INDENT}{last}"
         yield ");"
+
+    def _instruction(self, stmt: ir.Instruction, declares: bool) -> str:
+        """A lone result is returned. Several are passed by reference."""
+        text, args = self._text, [*(stmt.results if len(stmt.results) > 1 else ()), *stmt.args]
+        pointer = (
+            [f"&{text.place(stmt.array, stmt.indices, text.variables[stmt.array].type)}"]
+            if stmt.indices
+            else []
+        )
+        text.instructions.add(stmt.form)
+        call = Text(
+            f"{instruction_name(stmt.form)}({', '.join([*pointer, *(text(arg).text for arg in args)])})"
+        )
+        return self._assignment(stmt.results[0], call, declares) if len(stmt.results) == 1 else f"{call};"
 
     def _atomic(self, stmt: ir.Atomic, namer: Namer, declares: bool) -> Iterator[str]:
         text, type = self._text, (*stmt.args, *stmt.results)[0].type

@@ -39,6 +39,9 @@ class Target:
     strict_uniformity: bool = False
     # Whether a loop can be marked for the driver to unroll.
     unroll_pragma: bool = True
+    # For CUDA: the compute capability to use, such as 90, or 0 for code that any runs; and the card's size.
+    architecture: int = 0
+    multiprocessors: int = 0
     # What a host passes to the shader compiler.
     options: tuple[str, ...] = ()
 

@@ -104,7 +104,12 @@ QUERIES = (
     "subgroup_size",
     "subgroup_id",
     "subgroup_lane",
+    "tile_row",
+    "tile_col",
 )
+# The queries that make a value a tile: an element's row and its column. Their `axis` is the tile's extent.
+# Whatever is computed from a tile is computed for each element, and an extent of 1 stretches to any.
+COORDINATES = ("tile_row", "tile_col")
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +221,72 @@ COLLECTIVES = {
 
 
 @dataclass(frozen=True, slots=True)
+class TileLoad(Stmt):
+    """Read an element for each in the tile that the indices make, or `other` where it is out of bounds."""
+
+    var: Var
+    array: str
+    indices: tuple[Expr, ...]
+    other: Expr
+
+    OPERANDS = ("indices", "other")
+    TARGETS = ("var",)
+
+
+@dataclass(frozen=True, slots=True)
+class TileStore(Stmt):
+    """Write those elements of a tile whose indices are in bounds."""
+
+    array: str
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    OPERANDS = ("value", "indices")
+
+
+@dataclass(frozen=True, slots=True)
+class TileOp(Stmt):
+    """An operation on whole tiles, one of `TILE_OPS`.
+
+    `dot` adds the matrix product of its first two operands to the third, summing in any order. With a
+    `combiner`, each step is `combiner(total, a, b)`. `dot4` is `dot` on words of four int8.
+    `sum`, `min` and `max` reduce along the axis that their second operand gives, to an extent of 1.
+    `spread` stretches its first operand to the shape of all three.
+    """
+
+    var: Var
+    op: str
+    args: tuple[Expr, ...]
+    combiner: str | None = None
+
+    OPERANDS = ("args",)
+    TARGETS = ("var",)
+
+
+# With the number of operands.
+TILE_OPS = {"dot": 3, "dot4": 3, "sum": 2, "min": 2, "max": 2, "transpose": 1, "spread": 3}
+TILE_STATEMENTS = (TileLoad, TileStore, TileOp)
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction(Stmt):
+    """One of a target's own instructions, which only its code generation makes. Nothing moves across it.
+
+    `form` names it and its variant. It is given the address of `array` at `indices`, if there are any.
+    """
+
+    results: tuple[Var, ...]
+    form: tuple[str | int, ...]
+    args: tuple[Expr, ...] = ()
+    array: str = ""
+    indices: tuple[Expr, ...] = ()
+    writes: bool = False
+
+    OPERANDS = ("indices", "args")
+    TARGETS = ("results",)
+
+
+@dataclass(frozen=True, slots=True)
 class Barrier(Stmt):
     """Wait for the block, and order its shared memory accesses; its global ones too if `orders_global`."""
 
@@ -237,7 +308,8 @@ class For(Stmt):
     """Python's `for var in range(start, stop, step)`, with the bounds evaluated once.
 
     Nothing else assigns `var`, and only the body reads it. A step of 0 makes no pass.
-    `unroll` asks for a loop with literal bounds to be laid out straight.
+    `unroll` asks for a loop with literal bounds to be laid out straight. `stages`, unless 0, is the most
+    passes whose dot operands are on their way at once.
     """
 
     var: Var
@@ -246,6 +318,7 @@ class For(Stmt):
     step: Expr
     body: Block
     unroll: bool = False
+    stages: int = 0
 
     OPERANDS = ("start", "stop", "step")
     TARGETS = ("var",)

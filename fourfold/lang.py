@@ -5,6 +5,7 @@
 
 from builtins import bool as bool
 
+from .dsl import tile as tile
 from .dsl.definitions import func as func
 from .dsl.errors import CompileError as CompileError
 from .dsl.language import *  # noqa: F403

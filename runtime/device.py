@@ -7,7 +7,7 @@ import contextvars
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from ..codegen.targets import Target
 from ..dsl.errors import error_class
 from .errors import DeviceError
 from .memory import Buffer, Pool
+
+if TYPE_CHECKING:
+    from .spec import Spec
 
 Kind = Literal["gpu", "cpu"]
 Bytes = NDArray[np.uint8]
@@ -41,6 +44,10 @@ class Program(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, groups: tuple[int, int]) -> Launch: ...
+
+    def prepare_with_maps(self, groups: tuple[int, int], arrays: Sequence[Spec]) -> Launch:
+        """For an entry point with tensor maps, given the array of each."""
+        raise DeviceError("this device has no tensor maps")
 
 
 @dataclass(frozen=True, eq=False)

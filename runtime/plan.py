@@ -56,17 +56,20 @@ def _address_range(array: DeviceArray) -> tuple[int, int]:
     return array._handle + low, array._handle + high
 
 
-def layout_of(spec: Spec, group: int, offset_pointers: bool, with_row_bound: bool) -> Layout:
+def layout_of(spec: Spec, group: int, offset_pointers: bool, cooperative: bool) -> Layout:
     """What a kernel may assume of an array. It tells few cases apart, as each costs a compilation."""
     last = spec.shape[-1] if spec.shape else 1
     combined = _MAX_ROW_MULTIPLE | last
     for stride in spec.strides[:-1]:
         combined |= stride
+    # Hopper's copy engine can't describe an array that is empty, or that repeats or reverses its rows.
+    if cooperative and (not spec.size or min(spec.strides, default=1) <= 0):
+        combined = 1
     return Layout(
         order="dense" if spec.contiguous else "rows" if spec.strides[-1] == 1 else "strided",
         aligned=spec.offset * spec.dtype.itemsize % 16 == 0,
         row_multiple=combined & -combined if len(spec.shape) > 1 else 1,
-        row_bound=next((bound for bound in _ROW_BOUNDS if last <= bound), 0) if with_row_bound else 0,
+        row_bound=next((bound for bound in _ROW_BOUNDS if last <= bound), 0) if cooperative else 0,
         offset=bool(spec.offset or group) and not offset_pointers,
         alias_group=group,
     )
@@ -150,8 +153,9 @@ def shader_plan(
 ) -> Plan:
     if (program := device.programs.get((source, entry))) is None:
         program = device.programs[source, entry] = device.compile(source, entry)
-    launch = program.prepare(entry.dispatch.groups(grid))
-    names = [argument.name for argument in signature.arrays]
+    names, groups = [argument.name for argument in signature.arrays], entry.dispatch.groups(grid)
+    mapped = [specs[names.index(each.array)] for each in entry.tensor_maps]
+    launch = program.prepare_with_maps(groups, mapped) if mapped else program.prepare(groups)
     bound = tuple(names.index(binding.arrays[0]) for binding in entry.bindings if binding.kind == "array")
     status = handle = None
     if entry.failures:

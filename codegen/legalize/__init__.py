@@ -11,11 +11,12 @@ from ...dsl.passes import Options, clean_up, optimize
 from ...dsl.passes.merge_copies import merge_copies
 from ...dsl.passes.tidy import tidy
 from ...dsl.traverse import contains, expressions
-from ..manifest import Dispatch, Failure
-from ..targets import Target
+from ..manifest import Dispatch, Failure, TensorMap
+from ..targets import CUDA, Target
+from ..tiles import Extras
 from .atomics import lower_atomics
 from .collectives import lower_collectives
-from .grid import dispatch_of, lower_grid
+from .grid import add_producers, dispatch_of, lower_grid
 from .loops import expand_clears, lower_loops
 from .machine import NATIVE_WIDTH, Variable
 from .operations import lower_operations
@@ -34,6 +35,8 @@ class Legal:
     shared_bytes: int
     has_long_loops: bool
     uses_subgroups: bool
+    tensor_maps: tuple[TensorMap, ...]
+    dynamic_shared: bool
 
 
 def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir.Kernel:
@@ -41,7 +44,7 @@ def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir
     return optimize(kernel, Options(checked, target.cpu, unroll=target.cuts_loops))
 
 
-def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]]) -> Legal:
+def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]], extras: Extras) -> Legal:
     """`kernel` is optimised. `bindings` names the arrays in each buffer."""
     check_support(kernel, target)
     kernel = lower_collectives(kernel, target)
@@ -49,25 +52,26 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
         kernel = clean_up(kernel)
     kernel = expand_clears(kernel)
     dispatch = dispatch_of(kernel, target)
+    if extras.producers:
+        kernel, dispatch = add_producers(kernel, dispatch, extras)
     kernel = lower_grid(lower_loops(kernel), dispatch)
     kernel = clean_up(lower_atomics(kernel, target, () if target.pointers else _sharing(kernel, bindings)))
     is_long = has_long_loops(kernel)
     kernel, failures = lower_failures(watch_loops(kernel) if is_long and target.cuts_loops else kernel)
     storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings)
-    shared_bytes = sum(_padded_size(v, target) for v in storage.variables.values() if v.space == "shared")
+    shared_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
     kernel = merge_copies(tidy(lower_operations(storage.run(), target)))
     check_depth(kernel, target)
     uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)
-    return Legal(kernel, storage.variables, dispatch, failures, shared_bytes, is_long, uses_subgroups)
+    # Only dynamic shared memory can be large, or aligned as the matrix units need.
+    is_dynamic = bool(target.architecture) and (
+        shared_bytes > CUDA.max_shared_bytes or contains(kernel.body, ir.Instruction)
+    )
+    facts = shared_bytes, is_long, uses_subgroups, extras.tensor_maps, is_dynamic
+    return Legal(kernel, storage.variables, dispatch, failures, *facts)
 
 
 def _sharing(kernel: ir.Kernel, bindings: Sequence[Sequence[str]]) -> set[str]:
     used = read_arrays(kernel.body) | written_arrays(kernel.body)
     return {name for names in bindings if len(used.intersection(names)) > 1 for name in names}
-
-
-def _padded_size(variable: Variable, target: Target) -> int:
-    if target.pointers:
-        return variable.length * variable.type.size
-    return -(-variable.length // 4) * 16

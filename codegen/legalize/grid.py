@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from ...dsl import ir
 from ...dsl.build import Names, literal, op, product
-from ...dsl.traverse import contains, substitute_block
+from ...dsl.traverse import contains, expand, substitute_block
 from ..manifest import Dispatch
 from ..targets import Target
+from ..tiles import Extras
 from .machine import GROUP_X, GROUP_Y, GROUPS_X, THREAD
 
 _GROUP_SIZE = 256
@@ -31,6 +32,16 @@ def dispatch_of(kernel: ir.Kernel, target: Target) -> Dispatch:
     if is_in_one_subgroup and not shares_memory and target.max_block >= _PACKED_GROUP_SIZE:
         return Dispatch(_PACKED_GROUP_SIZE, _PACKED_GROUP_SIZE // threads, 1, target.max_groups_x)
     return Dispatch(threads, 1, 1, target.max_groups_x)
+
+
+def add_producers(kernel: ir.Kernel, dispatch: Dispatch, extras: Extras) -> tuple[ir.Kernel, Dispatch]:
+    """Barriers must then wait for the block's own threads alone."""
+    barrier = ir.Instruction((), ("sync_block", dispatch.group_size))
+    body = expand(kernel.body, lambda stmt: (barrier if isinstance(stmt, ir.Barrier) else stmt,))
+    size = dispatch.group_size + extras.producers
+    return replace(kernel, body=body), replace(
+        dispatch, group_size=size, resident_groups=extras.resident_groups
+    )
 
 
 def lower_grid(kernel: ir.Kernel, dispatch: Dispatch) -> ir.Kernel:

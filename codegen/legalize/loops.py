@@ -18,7 +18,7 @@ from ..library.arithmetic import range_length
 from ..library.instantiate import Library
 
 # Longer loops gain nothing by being laid out straight.
-_MAX_UNROLLED_PASSES = 64
+_MAX_UNROLLED_PASSES = 128
 
 
 def literal_passes(loop: ir.For) -> int | None:

@@ -32,6 +32,12 @@ class Variable:
     restrict: bool = False
     # Set where memory is reached as two types, which C compilers assume that it never is.
     volatile: bool = False
+    # In bytes, where accesses are wider than an element.
+    alignment: int = 0
+
+    @property
+    def padded_bytes(self) -> int:
+        return -(-self.length * self.type.size * self.type.lanes // 16) * 16
 
 
 def component(vector: ir.Expr, index: int) -> ir.Expr:

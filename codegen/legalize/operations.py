@@ -68,6 +68,16 @@ def _maths_stand_in(name: str) -> Func[..., Any]:
     return found
 
 
+def _as_packed_pair(low: ir.Expr, raised: ir.Expr) -> ir.Expr | None:
+    """One instruction rounds two floats into a word."""
+    if not isinstance(low, ir.Op) or not low.op.startswith("encode_") or not isinstance(raised, ir.Op):
+        return None
+    high = raised.args[0]
+    if not isinstance(high, ir.Op) or high.op != low.op or raised != op("shl_in_range", high, 16):
+        return None
+    return ir.Op(low.op.replace("encode", "pack"), (*low.args, *high.args), low.type)
+
+
 def _rewrite_above(expr: ir.Expr, finished: tuple[ir.Expr, ...], rule: ExprMap) -> ir.Expr:
     if any(expr is node for node in finished):
         return expr
@@ -121,6 +131,8 @@ class _Lowering:
             case "and" | "or" if self._target.cpu and can_speculate(node.args[1]):
                 # A branch would keep the compiler from vectorising.
                 return op(f"bit{node.op}", *node.args)
+            case "bitor" if self._target.architecture >= 80:
+                return _as_packed_pair(*node.args)
             case "bitxor" if type is BOOL:
                 return op("ne", *node.args)
             case "cast" if node.type is BOOL:

@@ -24,6 +24,7 @@ class PointerStorage(Storage):
         for name, array in self.arrays.items():
             group, written = array.layout.alias_group, self.is_written(name)
             types = {other.element for other in self.arrays.values() if other.layout.alias_group == group}
+            widest = max(self.load_widths[name] | self.store_widths[name], default=1)
             self.variables[name] = Variable(
                 _stored_as(array.element),
                 array.space,
@@ -31,6 +32,7 @@ class PointerStorage(Storage):
                 written,
                 restrict=not group and not (written and has_barrier) and name not in self.with_atomics,
                 volatile=bool(group) and len(types) > 1,
+                alignment=widest * array.element.size if widest > 1 else 0,
             )
 
     def keeps_runs(self, name: str) -> bool:
@@ -38,7 +40,8 @@ class PointerStorage(Storage):
         array, widths = self.arrays[name], self.load_widths[name] | self.store_widths[name]
         if not array.element.is_narrow or self.variables[name].volatile:
             return not self.variables[name].volatile
-        is_one_way = len(widths) == 1 or widths == {1, array.layout.owned_run}
+        # Barriers keep the writing and the reading of a staged tile apart.
+        is_one_way = array.space == "shared" or len(widths) == 1 or widths == {1, array.layout.owned_run}
         return not array.layout.alias_group and (is_one_way or not self.is_written(name))
 
     def load(self, name: str, index: ir.Expr) -> ir.Expr:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ...dsl import ir
-from ...dsl.analysis.usage import assignment_counts
+from ...dsl.analysis.usage import assignment_counts, written_arrays
 from ...dsl.build import Names, bitcast, cast, hint_of, op
 from ...dsl.traverse import expand, expressions, rewrite_block, statements
 from ...dsl.types import BOOL, I32, U32, Type
@@ -72,7 +72,7 @@ class Storage(abc.ABC):
         self.with_atomics: set[str] = set()
         for expr in expressions(kernel.body):
             if isinstance(expr, ir.Load):
-                self.load_widths[expr.array].add(1)
+                self.load_widths[expr.array].add(expr.type.lanes)
         for stmt in statements(kernel.body):
             if isinstance(stmt, ir.LoadRun):
                 self.load_widths[stmt.array].add(len(stmt.results))
@@ -80,18 +80,22 @@ class Storage(abc.ABC):
                 self.store_widths[stmt.array].add(len(stmt.values) if isinstance(stmt, ir.StoreRun) else 1)
             elif isinstance(stmt, ir.Atomic) and stmt.op != "uniform_load":
                 self.with_atomics.add(stmt.array)
+        self._written = written_arrays(kernel.body)
         self._assignments = assignment_counts(kernel.body)
         self._components: dict[ir.Expr, ir.Expr] = {}
 
     def is_written(self, name: str) -> bool:
-        return bool(self.store_widths[name]) or name in self.with_atomics
+        return name in self._written
 
     def length_of(self, array: ir.ArrayDecl) -> int:
         return 0 if array.space == "global" else math.prod(extent or 0 for extent in array.shape)
 
     def run(self) -> ir.Kernel:
         body = expand(self.kernel.body, self._split_run)
-        body = rewrite_block(body, lambda e: self.load(e.array, e.args[0]) if isinstance(e, ir.Load) else e)
+        body = rewrite_block(
+            body,
+            lambda e: self.load(e.array, e.args[0]) if isinstance(e, ir.Load) and e.type.lanes == 1 else e,
+        )
         body = expand(body, self._statement)
         return replace(
             self.kernel,
@@ -113,7 +117,7 @@ class Storage(abc.ABC):
 
     def _statement(self, stmt: ir.Stmt) -> Iterable[ir.Stmt]:
         new: list[ir.Stmt]
-        if isinstance(stmt, ir.Store):
+        if isinstance(stmt, ir.Store) and stmt.value.type.lanes == 1:
             new = [*self.store(stmt.array, stmt.indices[0], stmt.value)]
         elif isinstance(stmt, ir.StoreRun):
             new = [*self.store_run(stmt.array, stmt.index, stmt.values)]

@@ -34,7 +34,12 @@ class WordStorage(Storage):
                 # NVIDIA's driver loses bools that threads share.
                 as_bits = array.element is BOOL or (atomic and array.element.is_float)
                 type = U32 if as_bits else array.element.computed
-                self.variables[home] = Variable(type, array.space, self.length_of(array), atomic=atomic)
+                lanes = 1 if atomic or array.element.is_narrow else min(self.store_widths[home], default=1)
+                lanes = min(lanes, *(width for width in self.load_widths[home] if width > 1), lanes)
+                length = self.length_of(array) // lanes
+                self.variables[home] = Variable(
+                    machine_vector(type.name, lanes), array.space, length, atomic=atomic
+                )
 
     def _is_used(self, name: str) -> bool:
         return bool(self.load_widths[name]) or self.is_written(name)
@@ -70,7 +75,7 @@ class WordStorage(Storage):
         variable = self.variables[home]
         lanes, fixed = variable.type.lanes, integer_of(index)
         # A literal index out of bounds stops the shader compiling, even where it is never reached.
-        if fixed is not None and not 0 <= fixed < (variable.length or 2**31):
+        if fixed is not None and not 0 <= fixed < (variable.length * lanes or 2**31):
             index = literal(0)
         indices = (index,) if lanes == 1 else (_divided(index, lanes), op("bitand", index, lanes - 1))
         return ir.Load(home, indices, variable.type.scalar)

@@ -28,6 +28,8 @@ _QUERY_LEVELS = {
     "grid_size": Level.BLOCK,
     "subgroup_size": Level.BLOCK,
     "subgroup_id": Level.SUBGROUP,
+    # A tile belongs to the whole block.
+    **dict.fromkeys(ir.COORDINATES, Level.BLOCK),
 }
 
 
@@ -160,7 +162,11 @@ class Uniformity:
                 return (self._fixed[Level.THREAD],)
             lane = self._sources(stmt.args[-1:] if stmt.op == "shuffle" else ())
             return () if stmt.scope == "block" else (self._fixed[Level.SUBGROUP], *lane)
-        if isinstance(stmt, ir.Atomic) or (isinstance(stmt, ir.LoadRun) and stmt.array in self._changing):
+        if isinstance(stmt, ir.TILE_STATEMENTS) and not self._trust_collectives:
+            return (self._fixed[Level.THREAD],)
+        if isinstance(stmt, ir.Atomic | ir.Instruction) or (
+            isinstance(stmt, ir.LoadRun) and stmt.array in self._changing
+        ):
             return (self._fixed[Level.THREAD],)
         return self._sources(operands(stmt))
 

@@ -9,7 +9,7 @@ from .. import ir
 from ..ops import LAZY
 from ..traverse import blocks, children, expressions, operands, statements, subexpressions, targets
 
-WRITES = (ir.Store, ir.StoreRun, ir.Atomic, ir.Clear)
+WRITES = (ir.Store, ir.StoreRun, ir.Atomic, ir.Clear, ir.TileStore)
 EXITS = (ir.Break, ir.Continue, ir.Return)
 LOOPS = (ir.For, ir.While)
 
@@ -41,12 +41,17 @@ def can_speculate(*exprs: ir.Expr) -> bool:
 
 
 def written_arrays(block: Iterable[ir.Stmt]) -> set[str]:
-    return {stmt.array for stmt in statements(block) if isinstance(stmt, WRITES)}
+    return {
+        stmt.array
+        for stmt in statements(block)
+        if isinstance(stmt, WRITES) or (isinstance(stmt, ir.Instruction) and stmt.writes)
+    }
 
 
 def read_arrays(block: ir.Block) -> set[str]:
     loaded = {expr.array for expr in expressions(block) if isinstance(expr, ir.Load)}
-    return loaded | {stmt.array for stmt in statements(block) if isinstance(stmt, ir.LoadRun | ir.Atomic)}
+    readers = ir.LoadRun, ir.Atomic, ir.TileLoad, ir.Instruction
+    return loaded | {stmt.array for stmt in statements(block) if isinstance(stmt, readers) and stmt.array}
 
 
 def changing_arrays(kernel: ir.Kernel) -> set[str]:
@@ -130,7 +135,9 @@ def reachable_functions(body: ir.Block, known: Mapping[str, ir.Function]) -> tup
 
     def visit(block: ir.Block) -> None:
         called = [expr.function for expr in expressions(block) if isinstance(expr, ir.Call)]
-        combiners = [stmt.combiner for stmt in statements(block) if isinstance(stmt, ir.Collective)]
+        combiners = [
+            stmt.combiner for stmt in statements(block) if isinstance(stmt, ir.Collective | ir.TileOp)
+        ]
         for name in (*called, *combiners):
             if name is not None and name not in ordered:
                 visit(known[name].body)

@@ -138,6 +138,8 @@ class Values:
                 return Range(1, MAX_SUBGROUP)
             case "subgroup_lane":
                 return Range(0, MAX_SUBGROUP - 1)
+            case "tile_row" | "tile_col":
+                return Range(0, query.axis - 1)
             case "grid_size":
                 return Range(1, MAX_EXTENT)
         return Range(0, MAX_EXTENT - 1) if query.type.is_signed else None
@@ -165,7 +167,9 @@ class Values:
         if node.op == "cast":
             return _fit(a, node.type, may_wrap=True)
         result = _binary_range(node.op, a, rest[0], node.type) if len(rest) == 1 else None
-        if node.op == "neg":
+        if node.op == "sub" and result and self._counts_blocks_down(node):
+            result = Range(0, result.high, result.multiple)
+        elif node.op == "neg":
             result = Range(-a.high, -a.low, a.multiple)
         elif node.op == "abs":
             result = Range(max(0, a.low), max(-a.low, a.high), a.multiple)
@@ -173,6 +177,15 @@ class Values:
             result = Range(min(rest[0].low, rest[1].low), rest[1].high)
         may_wrap = not node.type.is_signed or node.op.startswith("shl")
         return result and _fit(result, node.type, may_wrap)
+
+    def _counts_blocks_down(self, difference: ir.Op) -> bool:
+        """Whether this is `grid_size - 1 - block_id`."""
+        block = self.resolve(difference.args[1])
+        if not isinstance(block, ir.Query) or block.what != "block_id":
+            return False
+        return self.linear(difference.args[0]) == Linear(
+            frozenset({(ir.Query("grid_size", block.axis), 1)}), -1
+        )
 
     def linear(self, expr: ir.Expr) -> Linear:
         """A signed integer as a sum, looking through stable variables."""

@@ -14,7 +14,7 @@ from .. import ir
 from ..analysis.usage import can_speculate
 from ..build import negate, op
 from ..types import BOOL, Vector
-from . import arrays, calls
+from . import arrays, calls, tiles
 from .arithmetic import MAX_CHAIN, apply, conjunction
 from .builder import Builder
 from .coercion import coerce, common_type, is_weak, natural_type, to_expr, truth, weak_expr
@@ -302,6 +302,8 @@ def _attribute(scope: Scope, owner: Value, name: str) -> Value:
             return Group(Vector, tuple(owner.items["xyzw".index(letter)] for letter in name))
         if name == "_replace" and hasattr(owner.kind, name):
             return Method(builder.snapshot(owner), name)
+    elif isinstance(owner, Scalar) and name == "T":
+        return tiles.lower(builder, "transpose", {"value": owner})
     elif isinstance(owner, Static) and type(owner.value) is int and name == "bit_length":
         return Method(owner, name)
     elif isinstance(owner, Static):

@@ -289,8 +289,10 @@ def _as_function(builder: Builder, name: str, params: tuple[ir.Var, ...], body: 
     return function
 
 
-def combiner(builder: Builder, callee: Value, example: Value) -> str:
-    """A function that applies `callee` to two values like `example`, for a block reduction or scan."""
+def combiner(
+    builder: Builder, callee: Value, example: Value, sides: Sequence[str] = ("left", "right")
+) -> str:
+    """A function that applies `callee` to a value like `example` for each of `sides`."""
     params: list[ir.Var] = []
 
     def operand(side: str) -> Value:
@@ -300,7 +302,7 @@ def combiner(builder: Builder, callee: Value, example: Value) -> str:
         return with_leaves(example, map(Scalar, own))
 
     with builder.collect() as block:
-        combined = calls.call(builder, callee, (operand("left"), operand("right")), {})
+        combined = calls.call(builder, callee, [operand(side) for side in sides], {})
         result = coerce_to(builder, combined, type_of(builder, example))
         builder.emit(ir.Return)
     if not _is_pure(tuple(block)):

@@ -10,7 +10,7 @@ from ..build import bitcast, cast, op
 from ..errors import error_class
 from ..limits import MAX_RANK
 from ..types import BOOL, I32, U8, U32, Type
-from . import arrays, calls, functions
+from . import arrays, calls, functions, tiles
 from .builder import Builder
 from .coercion import coerce, explicit_cast, resolve_type, to_expr, truth, wrap_to
 from .scope import Scope
@@ -38,6 +38,8 @@ def lower(scope: Scope, name: str, arguments: dict[str, Value], name_hint: str) 
         element = _type_argument(scope.builder, arguments["type"])
         space: ir.Space = "shared" if name == "shared" else "local"
         return arrays.declare_scratch(scope.builder, name_hint, space, element, arguments["shape"])
+    if name.startswith("tile."):
+        return tiles.lower(scope.builder, name.removeprefix("tile."), arguments)
     return HANDLERS[name](scope.builder, *arguments.values())
 
 

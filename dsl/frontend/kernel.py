@@ -15,7 +15,7 @@ from ..definitions import KernelDefinition, Parameter
 from ..errors import CompileError, Span
 from ..traverse import expressions, rewrite_block
 from ..validate import validate
-from . import arrays, functions
+from . import arrays, functions, tiles
 from .builder import Builder, Watch
 from .coercion import coerce_to, resolve_type
 from .values import (
@@ -157,6 +157,7 @@ def _finish(builder: Builder, kernel: ir.Kernel) -> ir.Kernel:
     kernel = adopt(
         builder, replace(kernel, body=rename_webs(kernel.body, kernel.scalars), grid_rank=grid_rank)
     )
+    kernel = tiles.resolve_stores(kernel)
     # Among the rest, this checks uniformity and depth, so that every device refuses the same kernels.
     validate(kernel)
     return kernel

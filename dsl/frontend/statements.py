@@ -6,11 +6,11 @@ import ast
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from .. import ir, language
+from .. import ir, language, tile
 from ..build import FALSE, TRUE, integer_of, negate, op
 from ..limits import MAX_EXPANSION
 from ..types import BOOL, I32, Type, Vector
-from . import arrays, expressions, functions
+from . import arrays, expressions, functions, tiles
 from .coercion import coerce, common_type, natural_type, resolve_type
 from .scope import RESULT, Scope
 from .values import NONE, ArrayRef, Group, GroupType, Scalar, Static, Value, blank, describe, is_numeric
@@ -255,9 +255,8 @@ def _while(scope: Scope, node: ast.While) -> None:
 
 
 def _callee_of(scope: Scope, node: ast.expr) -> object:
-    if isinstance(node, ast.Call) and not node.keywords:
-        callee = expressions.evaluate(scope, node.func)
-        return callee.value if isinstance(callee, Static) else None
+    if isinstance(node, ast.Call) and isinstance(callee := expressions.evaluate(scope, node.func), Static):
+        return callee.value if not node.keywords or callee.value is tile.range else None
     return None
 
 
@@ -272,7 +271,7 @@ def _for(scope: Scope, node: ast.For) -> bool:
     if unroll and isinstance(subject, ast.Call):
         subject = subject.args[0]
     scope.at(subject)
-    if not isinstance(subject, ast.Call) or _callee_of(scope, subject) is not range:
+    if not isinstance(subject, ast.Call) or not _is_range(_callee_of(scope, subject)):
         items = expressions.evaluate(scope, subject)
         if not isinstance(items, Group) or _own_jumps(node.body):
             why = " with `break` or `continue`" if isinstance(items, Group) else ""
@@ -297,8 +296,12 @@ def _for(scope: Scope, node: ast.For) -> bool:
         scope.bind(node.target.id, Scalar(counter))
         compile_block(scope, node.body)
     scope.forget(changed)
-    builder.emit(ir.For, counter, *bounds, tuple(body), unroll)
+    builder.emit(ir.For, counter, *bounds, tuple(body), unroll, tiles.stages_of(scope, subject))
     return True
+
+
+def _is_range(callee: object) -> bool:
+    return callee is range or callee is tile.range
 
 
 def _range_bounds(scope: Scope, call: ast.Call) -> list[ir.Expr]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import ir
+from ..tiles import lower_tiles
 from .bounds_checks import add_bounds_checks
 from .coarsen import coarsen
 from .common_subexpressions import reuse_common_subexpressions
@@ -44,6 +45,7 @@ def pipeline(options: Options) -> dict[str, Pass]:
         "debug": functools.partial(resolve_debug, keep_assertions=options.checked),
         "split": split_deep_expressions,
         "bounds_checks": add_bounds_checks if options.checked else None,
+        "tiles": lower_tiles,
         "simplify": clean_up,
         "coarsen": functools.partial(coarsen, cpu=options.cpu),
         # These two need indices by axis, and `hold` needs to see the loads that `widen_loops` lines up.

@@ -17,20 +17,20 @@ def flatten(kernel: ir.Kernel) -> ir.Kernel:
 
     def load(node: ir.Expr) -> ir.Expr:
         return (
-            replace(node, args=(_offset(arrays[node.array], node.args),))
+            replace(node, args=(offset_of(arrays[node.array], node.args),))
             if isinstance(node, ir.Load)
             else node
         )
 
     def write(stmt: ir.Stmt) -> ir.Block:
         if isinstance(stmt, ir.Store | ir.Atomic):
-            return (replace(stmt, indices=(_offset(arrays[stmt.array], stmt.indices),)),)
+            return (replace(stmt, indices=(offset_of(arrays[stmt.array], stmt.indices),)),)
         return (stmt,)
 
     return replace(kernel, body=expand(rewrite_block(kernel.body, load), write), flat=True)
 
 
-def _offset(array: ir.ArrayDecl, indices: tuple[ir.Expr, ...]) -> ir.Expr:
+def offset_of(array: ir.ArrayDecl, indices: tuple[ir.Expr, ...]) -> ir.Expr:
     layout = array.layout
     if array.space != "global" or layout.order == "dense" or not indices:
         offset = indices[0] if indices else literal(0)

@@ -24,7 +24,7 @@ def vectorize(kernel: ir.Kernel) -> ir.Kernel:
 
 def _is_boundary(stmt: ir.Stmt) -> bool:
     """Whether no access may move across this."""
-    return bool(stmt.BLOCKS) or isinstance(stmt, (*EXITS, ir.Barrier))
+    return bool(stmt.BLOCKS) or isinstance(stmt, (*EXITS, ir.Barrier, ir.Instruction))
 
 
 class _Vectorizer:

@@ -104,9 +104,10 @@ def _expr(expr: ir.Expr) -> str:
     return _EXPRESSIONS[type(expr)](expr)
 
 
-def _collective(stmt: ir.Collective) -> str:
+def _collective(stmt: ir.Collective | ir.TileOp) -> str:
     combiner = [] if stmt.combiner is None else [f"@{stmt.combiner}"]
-    return _call(f"{stmt.scope}_{stmt.op}", *map(_expr, stmt.args), *combiner)
+    scope = stmt.scope if isinstance(stmt, ir.Collective) else "tile"
+    return _call(f"{scope}_{stmt.op}", *map(_expr, stmt.args), *combiner)
 
 
 def _print(stmt: ir.Print) -> str:
@@ -118,6 +119,8 @@ def _print(stmt: ir.Print) -> str:
 
 def _for(stmt: ir.For) -> str:
     bounds = [stmt.start, stmt.stop, stmt.step]
+    if stmt.stages:
+        return f"for {_name(stmt.var.name)} in {_call('pipelined', *map(_expr, bounds), str(stmt.stages))}"
     if stmt.step == ir.Literal(1, stmt.var.type):
         bounds = [stmt.stop] if stmt.start == ir.Literal(0, stmt.var.type) else bounds[:2]
     return f"for {_name(stmt.var.name)} in {_call('unroll' if stmt.unroll else 'range', *map(_expr, bounds))}"
@@ -136,6 +139,9 @@ _STATEMENTS: dict[type, Callable[[Any], str]] = {
         f"atomic_{stmt.op}", _element(stmt.array, stmt.indices), *map(_expr, stmt.args)
     ),
     ir.Collective: _collective,
+    ir.TileOp: _collective,
+    ir.TileLoad: lambda stmt: _call("tile_load", _element(stmt.array, stmt.indices), _expr(stmt.other)),
+    ir.TileStore: lambda stmt: _call("tile_store", _element(stmt.array, stmt.indices), _expr(stmt.value)),
     ir.Barrier: lambda stmt: "barrier()" if stmt.orders_global else "shared_barrier()",
     ir.If: lambda stmt: f"if {_expr(stmt.condition)}",
     ir.For: _for,

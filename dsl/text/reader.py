@@ -188,15 +188,16 @@ class _Reader(ExpressionReader):
 
     def _for(self, tree: Syntax) -> ir.Stmt:
         _, target, call, block = tree.children
-        if call.children[0] not in ("range", "unroll"):
+        if call.children[0] not in ("range", "unroll", "pipelined"):
             raise self.error(call, "expected range(...) or unroll(...)")
-        given = self.exprs(self.arguments(call, 1, 3))
+        nodes = self.arguments(call, 4, 4) if call.children[0] == "pipelined" else self.arguments(call, 1, 3)
+        given, stages = self.exprs(nodes[:3]), self.integer(nodes[3]) if nodes[3:] else 0
         counter = self._target(target, given[0].type)
         zero, one = ir.Literal(0, counter.type), ir.Literal(1, counter.type)
         start, stop, step = (zero, *given, one) if len(given) == 1 else (*given, one)[:3]
         if not counter.type.is_integer:
             raise self.error(call, f"a range takes integers, not {counter.type}")
-        return ir.For(counter, start, stop, step, self._block(block), call.children[0] == "unroll")
+        return ir.For(counter, start, stop, step, self._block(block), call.children[0] == "unroll", stages)
 
     def _run_start(self, node: Node) -> ir.Load:
         if len((first := self.element(node)).args) != 1:
@@ -225,6 +226,22 @@ class _Reader(ExpressionReader):
         types = [U32] if op == "ballot" else [value.type for value in values]
         return ir.Collective(self._results(call, targets, types), scope, op, args, combiner)
 
+    def _tile_load(self, call: Syntax, targets: Sequence[Syntax]) -> ir.Stmt:
+        element, other = self.arguments(call, 2, 2)
+        place, value = self.element(element), self.expr(other)
+        return ir.TileLoad(self._results(call, targets, [place.type])[0], place.array, place.args, value)
+
+    def _tile_store(self, element: Node, value: Node) -> ir.Stmt:
+        place = self.element(element)
+        return ir.TileStore(place.array, place.args, self.expr(value))
+
+    def _tile_op(self, call: Syntax, targets: Sequence[Syntax], op: str) -> ir.Stmt:
+        nodes = self.arguments(call, ir.TILE_OPS[op], ir.TILE_OPS[op] + 1)
+        combiner = self.function(nodes.pop()).name if len(nodes) > ir.TILE_OPS[op] else None
+        args = self.exprs(nodes)
+        (var,) = self._results(call, targets, [args[-1 if op.startswith("dot") else 0].type])
+        return ir.TileOp(var, op, args, combiner)
+
     def _print(self, *parts: Node) -> ir.Stmt:
         pieces: list[list[str]] = [[]]
         values = []
@@ -252,6 +269,8 @@ _STATEMENTS: dict[str, Callable[[_Reader, Syntax], ir.Stmt]] = {
 # Statements that are written as calls and can assign results.
 _PRODUCERS: dict[str, Callable[[_Reader, Syntax, Sequence[Syntax]], ir.Stmt]] = {
     "load_run": _Reader._load_run,
+    "tile_load": _Reader._tile_load,
+    **{f"tile_{op}": functools.partial(_Reader._tile_op, op=op) for op in ir.TILE_OPS},
     **{f"atomic_{op}": functools.partial(_Reader._atomic, op=op) for op in ir.ATOMICS},
     **{
         f"{scope}_{op}": functools.partial(_Reader._collective, scope=scope, op=op)
@@ -262,6 +281,7 @@ _PRODUCERS: dict[str, Callable[[_Reader, Syntax, Sequence[Syntax]], ir.Stmt]] = 
 # Those that have no results, with the least and the most arguments that they take.
 _EFFECTS: dict[str, tuple[int, float, Callable[..., ir.Stmt]]] = {
     "store_run": (1, math.inf, _Reader._store_run),
+    "tile_store": (2, 2, _Reader._tile_store),
     "clear": (1, 1, lambda reader, array: ir.Clear(reader.array(array).name)),
     "barrier": (0, 0, lambda reader: ir.Barrier()),
     "shared_barrier": (0, 0, lambda reader: ir.Barrier(orders_global=False)),

@@ -6,6 +6,7 @@ Variables, arrays and functions are three namespaces, and each function has vari
 from __future__ import annotations
 
 from .. import ir
+from ..analysis.shapes import Shapes, has_tiles
 from ..analysis.uniformity import Uniformity
 from ..traverse import contains
 from .body import MAX_DEPTH, Body, Callee
@@ -26,3 +27,5 @@ def validate(kernel: ir.Kernel) -> None:
     Body(kernel, arrays, callees, None).check()
     if contains(kernel.body, ir.Barrier, ir.Collective) and (error := Uniformity(kernel).first_violation()):
         raise error
+    if has_tiles(kernel):
+        Shapes(kernel).check()

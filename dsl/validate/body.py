@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .. import ir, ops
 from ..analysis.usage import falls_through, is_endless
 from ..errors import error_class
-from ..limits import MAX_NESTING
+from ..limits import MAX_NESTING, MAX_STAGES, MAX_TILE_EXTENT
 from ..types import BOOL, I32, U32, Type
 from .checker import Checker, listed, within
 
@@ -203,6 +203,10 @@ class Body(Checker):
         self._impure(what)
         if what not in ("global_id", "grid_size"):
             self._cooperative(what)
+        if what in ir.COORDINATES:
+            if kernel.flat or not within(query.axis, 2, MAX_TILE_EXTENT):
+                raise self.error(f"{what} takes an extent from 2 to {MAX_TILE_EXTENT}, before flattening")
+            return I32
         rank = kernel.grid_rank if what in _GRID_QUERIES else len(kernel.block) if what == "thread_id" else 1
         if what == "global_id" and kernel.cooperative:
             rank = min(rank, len(kernel.block))
@@ -333,6 +337,52 @@ class Body(Checker):
         self._expect(f"the results of {what}", stmt.results, results)
         self._write(*stmt.results)
 
+    def _tile_access(self, stmt: ir.TileLoad | ir.TileStore) -> None:
+        self._tile()
+        value = stmt.other if isinstance(stmt, ir.TileLoad) else stmt.value
+        self._operands(value, *stmt.indices)
+        element = self._access(stmt.array, stmt.indices)
+        if self._arrays[stmt.array].space == "local" or not stmt.indices:
+            raise self.error(
+                f"a tile can't come from, or go to, '{stmt.array}'", "use a global or shared array"
+            )
+        self._expect(f"an element of '{stmt.array}'", (value,), (element,))
+        if isinstance(stmt, ir.TileLoad):
+            self._expect(f"a tile of '{stmt.array}'", (stmt.var,), (element,))
+            self._write(stmt.var)
+
+    def _tile(self) -> None:
+        self._cooperative("a tile")
+        if self.kernel.flat:
+            raise self.error("a flat kernel has no tiles")
+
+    def _tile_op(self, stmt: ir.TileOp) -> None:
+        self._tile()
+        self._operands(*stmt.args)
+        type, what = stmt.var.type, f"tile {stmt.op}"
+        wanted = {
+            "dot": (type,) * 3,
+            "dot4": (U32, U32, I32),
+            "transpose": (type,),
+            "spread": (type, I32, I32),
+        }
+        is_reduction = stmt.op in ir.TILE_OPS and stmt.op not in wanted
+        self._expect(f"the operands of {what}", stmt.args, wanted.get(stmt.op, (type, I32)))
+        takes_bool = stmt.op in ("transpose", "spread") or stmt.combiner is not None
+        if (
+            stmt.op not in ir.TILE_OPS
+            or (type is BOOL and not takes_bool)
+            or (stmt.op == "dot4" and type is not I32)
+        ):
+            raise self.error(f"there is no {what} that gives {type}")
+        if is_reduction and stmt.args[1] not in (ir.Literal(0, I32), ir.Literal(1, I32)):
+            raise self.error(f"the axis of {what} must be 0 or 1")
+        if stmt.combiner is not None:
+            step = self._callee(stmt.combiner, self._depth)
+            if stmt.op != "dot" or (_types(step.params), step.results) != ((type,) * 3, (type,)):
+                raise self.error(f"only a dot takes a function, and it takes three {type} and returns one")
+        self._write(stmt.var)
+
     def _barrier(self, stmt: ir.Barrier) -> None:
         self._cooperative("a barrier")
 
@@ -363,6 +413,8 @@ class Body(Checker):
         if not var.type.is_integer:
             raise self.error(f"the loop counter '{var.name}' must be an integer, not {var.type}")
         self._expect(f"the range of '{var.name}'", bounds, (var.type,) * 3)
+        if not within(stmt.stages, 0, MAX_STAGES):
+            raise self.error(f"a loop has {MAX_STAGES} stages at most")
         counter = self._declare(var)
         counter.role = "loop counter"
         self._loop(stmt)
@@ -412,6 +464,9 @@ _RULES: dict[type, typing.Callable[[Body, typing.Any], None]] = {
     ir.Clear: Body._clear,
     ir.Atomic: Body._atomic,
     ir.Collective: Body._collective,
+    ir.TileLoad: Body._tile_access,
+    ir.TileStore: Body._tile_access,
+    ir.TileOp: Body._tile_op,
     ir.Barrier: Body._barrier,
     ir.If: Body._if,
     ir.For: Body._for,

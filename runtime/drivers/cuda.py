@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 import struct
 import sys
 import threading
@@ -18,6 +19,7 @@ from ...codegen.manifest import EntryPoint
 from ...codegen.targets import CUDA
 from ..device import Bytes, Device, Launch, Program
 from ..errors import DeviceError
+from ..spec import Spec
 from . import nvrtc
 from .common import ShaderDevice, round_up
 
@@ -28,6 +30,18 @@ _WRONG_CONTEXT = (int(_RESULT.CUDA_ERROR_INVALID_CONTEXT), int(_RESULT.CUDA_ERRO
 # and then the attributes and their count, which stay zero.
 _CONFIG_HEAD = struct.Struct("<7I4x")
 _CONFIG_TAIL = "<Q16x"
+_MAP_BYTES, _MAPS_KEPT = 128, 64
+# Copies only move bits, so unsigned types serve for all, by size.
+_MAP_TYPES = {
+    size: int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"))
+    for size in (1, 2, 4)
+}
+_MAP_STYLE = (
+    int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+    int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+    int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+    int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+)
 # Keeps a stream busy until the host lets go. It gives up in some 50 ms, as the host may be waiting for it.
 _HOLD = """
 extern "C" __global__ void hold(const volatile unsigned *released) {
@@ -80,14 +94,14 @@ class CudaDevice(ShaderDevice):
         target = dataclasses.replace(
             CUDA,
             max_block=attribute("MAX_THREADS_PER_BLOCK"),
-            max_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            max_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         )
         name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         super().__init__(name, "gpu", target, int(_checked(driver.cuDeviceTotalMem(device))))
         self.ordinal = ordinal
-        self.architecture = (
-            f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
-        )
+        self.architecture = f"sm_{target.architecture}"
         self._thread = _PerThread()
         self._last_stream = 0
         self._modules: dict[tuple[str, ...], Any] = {}
@@ -192,7 +206,7 @@ class CudaDevice(ShaderDevice):
         """The stream is held until all of `work` is queued, so the host's pace does not count."""
         with self._queueing() as stream:
             start, end, released = self._stopwatch
-            hold = _launcher(self, self._function(_HOLD, "hold", ()), "hold", (1, 1), 1, [False], 0)
+            hold = _launcher(self, self._function(_HOLD, "hold", ()), "hold", (1, 1), 1, [False], [0])
             released.value = 0
             try:
                 hold([ctypes.addressof(released)], b"")
@@ -220,6 +234,9 @@ class CudaDevice(ShaderDevice):
             function = self._function(source, entry.name, entry.options)
             threads = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
             self.check_fits(entry, _checked(driver.cuFuncGetAttribute(threads, function)))
+            if entry.dynamic_shared:
+                most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, most, entry.shared_bytes))
         return _Function(self, function, entry)
 
 
@@ -229,11 +246,41 @@ class _Function(Program):
 
     def prepare(self, groups: tuple[int, int]) -> Launch:
         entry = self._entry
-        is_block = [binding.kind == "parameters" for binding in entry.bindings]
-        size = entry.dispatch.group_size
-        return _launcher(
-            self._device, self._function, entry.name, groups, size, is_block, entry.parameters_size
+        is_block = [binding.kind == "parameters" for binding in entry.bindings] + [True] * len(
+            entry.tensor_maps
         )
+        sizes = [entry.parameters_size] + [_MAP_BYTES] * len(entry.tensor_maps)
+        size, shared = entry.dispatch.group_size, entry.shared_bytes * entry.dynamic_shared
+        return _launcher(self._device, self._function, entry.name, groups, size, is_block, sizes, shared)
+
+    def prepare_with_maps(self, groups: tuple[int, int], arrays: Sequence[Spec]) -> Launch:
+        entry, launch = self._entry, self.prepare(groups)
+        positions = {name: at for at, binding in enumerate(entry.bindings) for name in binding.arrays}
+        maps = [
+            (
+                positions[each.array],
+                functools.lru_cache(_MAPS_KEPT)(functools.partial(self._encode, array, each.box)),
+            )
+            for each, array in zip(entry.tensor_maps, arrays, strict=True)
+        ]
+        return lambda handles, block: launch(
+            handles, block + b"".join([encode(handles[at]) for at, encode in maps])
+        )
+
+    def _encode(self, array: Spec, box: Sequence[int], address: int) -> bytes:
+        """A tensor map. It describes memory and owns none, so it holds for any array at that address."""
+        size, rank = array.dtype.itemsize, len(box)
+        memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        start = round_up(ctypes.addressof(memory), _MAP_BYTES)
+        wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        extents, strides = wide(*array.shape[::-1]), wide(*(size * step for step in array.strides[-2::-1]))
+        with self._device._entered():
+            code = _library().cuTensorMapEncodeTiled(
+                *(ctypes.c_void_p(start), _MAP_TYPES[size], rank, ctypes.c_void_p(address), extents, strides),
+                *(narrow(*box[::-1]), narrow(*[1] * rank), *_MAP_STYLE),
+            )
+        _checked((code,), f"describe an array to {self._entry.name}")
+        return ctypes.string_at(start, _MAP_BYTES)
 
 
 def _launcher(
@@ -243,19 +290,22 @@ def _launcher(
     groups: tuple[int, int],
     group_size: int,
     is_block: Sequence[bool],
-    block_size: int,
+    block_sizes: Sequence[int],
+    shared_bytes: int = 0,
 ) -> Launch:
-    """`is_block` tells, for each argument of the function, the parameter block from the pointers.
+    """`is_block` tells, for each argument of the function, those passed by value from the pointers.
 
     One piece of memory holds the launch's configuration, the parameter block and the pointers, so that a
     single call fills it.
     """
+    block_size = sum(block_sizes)
     layout = struct.Struct(f"{_CONFIG_TAIL}{block_size}s{is_block.count(False)}Q")
     memory = ctypes.create_string_buffer(max(64, _CONFIG_HEAD.size + layout.size))
-    _CONFIG_HEAD.pack_into(memory, 0, *groups, 1, group_size, 1, 1, 0)
+    _CONFIG_HEAD.pack_into(memory, 0, *groups, 1, group_size, 1, 1, shared_bytes)
     block = ctypes.addressof(memory) + _CONFIG_HEAD.size + struct.calcsize(_CONFIG_TAIL)
     pointers = iter(range(block + block_size, block + block_size + 8 * len(is_block), 8))
-    addresses = (ctypes.c_void_p * len(is_block))(*(block if each else next(pointers) for each in is_block))
+    blocks = itertools.accumulate(block_sizes, initial=block)
+    addresses = (ctypes.c_void_p * len(is_block))(*(next(blocks if each else pointers) for each in is_block))
     # With arguments that are converted already, ctypes has nothing left to do.
     arguments = ctypes.byref(memory), ctypes.c_void_p.from_param(int(function)), ctypes.byref(addresses), None
     start = functools.partial(_library().cuLaunchKernelEx, *arguments)

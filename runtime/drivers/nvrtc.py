@@ -32,7 +32,8 @@ def compile_cubin(source: str, architecture: str, options: Sequence[str] = ()) -
     """Machine code for an architecture such as "sm_90". A failure is a DeviceError that holds the log."""
     # `--minimal` leaves out textures and the device runtime, which take much of a small program's time.
     # NVRTC's own cache would only hold a second copy.
-    flags = (f"--gpu-architecture={architecture}", "--minimal", "--no-cache", *options)
+    named = any(option.startswith("--gpu-architecture") for option in options)
+    flags = (*(() if named else (f"--gpu-architecture={architecture}",)), "--minimal", "--no-cache", *options)
     return files.cached(("nvrtc", version(), *flags, source), lambda: _compile(source, flags))
 
 

@@ -11,7 +11,10 @@ import numpy as np
 from ...codegen.manifest import EntryPoint, Signature
 from ...codegen.targets import WIDE_TYPES
 from ...dsl import ir
+from ...dsl.analysis.shapes import has_tiles
 from ...dsl.limits import MAX_BLOCK, MAX_SHARED_BYTES
+from ...dsl.passes.bounds_checks import add_bounds_checks
+from ...dsl.tiles import lower_tiles
 from ..array import DeviceArray
 from ..checks import Grid, scalar_values
 from ..device import Bytes, Device, Limits, Program
@@ -59,6 +62,9 @@ class Interpreter(Device):
         )
 
     def plan(self, kernel: ir.Kernel, signature: Signature, grid: Grid, checked: bool) -> Plan:
+        if has_tiles(kernel):
+            # Lowering flattens indices, after which only a whole array's bounds could be checked.
+            kernel = lower_tiles(add_bounds_checks(kernel))
         decls = [param for param in kernel.params if isinstance(param, ir.ArrayDecl)]
 
         def fail(stmt: ir.Fail, *thread: str) -> None:
