@@ -168,7 +168,7 @@ _FAST: dict[str, Row] = {
         f"{name}.f32": (f"__{name}f", name, f"fast::{name}", f"native_{name}")
         for name in ("exp", "log", "log2", "sin", "cos")
     },
-    "exp2.f32": ("exp2f", "exp2", "precise::exp2", "exp2"),
+    "exp2.f32": ("ff_fast_exp2", "exp2", "fast::exp2", "native_exp2"),
     "div.f32": ("__fdividef", "/", "fast::divide", "native_divide"),
     "fmin.f32": ("fminf", "min", "fmin", "fmin"),
     "fmax.f32": ("fmaxf", "max", "fmax", "fmax"),
@@ -206,6 +206,8 @@ def spellings(target: Target, fast_math: bool = False) -> dict[str, str | None]:
     table = {key: row[column] for key, row in (_ROWS | _FAST if fast_math else _ROWS).items()}
     if target.name == "cuda":
         table |= _CUDA_BY_TYPE
+    if target.architecture >= 80:
+        table |= {name: f"ff_{name}" for name in ("encode_bf16", "pack_bf16", "pack_f16")}
     if target.inline_ptx:
         table |= _INLINE_PTX
     if target.cpu:
