@@ -7,6 +7,8 @@ _FAMILIES = {
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
     "normalization.softmax": ("softmax",),
     "normalization.norms": ("rms_norm", "layer_norm"),
+    "quantized.ggml": ("quantize", "dequantize"),
+    "quantized.ggml_matmul": ("quantized_matmul",),
     "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from .kernels_src.elementwise.inplace import *  # noqa: F403
     from .kernels_src.normalization.norms import *  # noqa: F403
     from .kernels_src.normalization.softmax import *  # noqa: F403
+    from .kernels_src.quantized.ggml import *  # noqa: F403
+    from .kernels_src.quantized.ggml_matmul import *  # noqa: F403
     from .kernels_src.quantized.int4 import *  # noqa: F403
 else:
     __all__ = sorted(_MODULE_OF)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from fourfold import lang as ff
-from fourfold.lang import Array, Const, f32, i32, u32
+from fourfold.lang import Array, Const, f32, i32, tile, u32
 
 from ..arguments import as_rows, check_array, check_dtype, dtypes, integer, row_length
+from .tiling import has_matrix_units
 
 __all__ = ["i4x8_batched_matmul_f32_scaled", "pack_i4x8", "unpack_i4x8"]
 
@@ -17,6 +18,10 @@ HIGH_NIBBLES = 0xF0F0F0F0
 _MAX_COLS = 8 * ((2**31 - 1) // (8 * 64))
 # Past this many words a row gets a larger block, as some drivers end a thread's loops at 65,535 passes.
 _LONG_ROW = 2**15
+# Tiles sum 16 times each product, so their rows must be that much shorter.
+_MAX_TILED_COLS = _MAX_COLS // 16
+# Up to this batch, reading the weights once for each item is quicker than tiles.
+_MAX_VECTORS = 7
 _SIGNED = dtypes(ff.i8, ff.i16, i32, ff.i64)
 _I32, _U32, _F32 = dtypes(i32, u32, f32)
 
@@ -77,8 +82,46 @@ def matmul_words(
         out[item, row] = f32(total) * row_scale * batch_scale
 
 
+@ff.kernel
+def split_i4x8(words: Array[u32], planes: Array[u32], cols: i32) -> None:
+    """Each word's even values as the bytes of planes[0], and its odd ones as those of planes[1].
+
+    The padding past `cols` becomes zeros. Launch a thread for each word.
+    """
+    row, word = ff.global_id(0), ff.global_id(1)
+    kept = words[row, word] & ~(~u32(0) << u32(4 * min(cols - 8 * word, 8)))
+    for plane in ff.unroll(range(2)):
+        nibbles = kept >> 4 * plane & 0x0F0F0F0F
+        planes[plane, row, word] = nibbles | (nibbles & 0x08080808) * 30
+
+
+@ff.kernel(block="THREADS")
+def matmul_tiles(
+    weights: Array[u32],
+    planes: Array[u32],
+    row_scales: Array[f32],
+    batch_scales: Array[f32],
+    out: Array[f32],
+    BM: Const[int],
+    BN: Const[int],
+    BK: Const[int],
+    THREADS: Const[int],
+) -> None:
+    """`matmul_words` on activations from `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM))."""
+    row, item = ff.block_id(0) * BN, ff.block_id(1) * BM
+    acc = tile.zeros((BM, BN), i32)
+    for k in range(0, weights.shape[1], BK):
+        words = tile.load(weights, (row, k), (BN, BK))
+        acc = tile.dot4(tile.load(planes, (0, item, k), (BM, BK)), (words << 4 & HIGH_NIBBLES).T, acc)
+        acc = tile.dot4(tile.load(planes, (1, item, k), (BM, BK)), (words & HIGH_NIBBLES).T, acc)
+    row_scale = tile.gather(row_scales, row + tile.cols(BN))
+    batch_scale = tile.gather(batch_scales, item + tile.rows(BM))
+    tile.store(out, (item, row), f32(acc >> 4) * row_scale * batch_scale)
+
+
 pack_i4x8_i32 = pack_words.specialize(T=i32)
 i4x8_batched_matmul_f32 = matmul_words.specialize(BLOCK=32)
+i4x8_tiled_matmul_f32 = matmul_tiles.specialize(BM=32, BN=32, BK=8, THREADS=64)
 
 
 def pack_i4x8(values: Any, *, out: Any = None) -> Any:
@@ -141,9 +184,24 @@ def i4x8_batched_matmul_f32_scaled(
         result = call.output((batch * rows,), _F32).reshape(batch, rows)
     else:
         result = call.output((batch, rows), _F32)
-    block = 32 if words <= _LONG_ROW else 256
-    matmul_words(weights, activations, row_scales, batch_scales, result, cols, block, blocks=(rows, batch))
+    if batch <= _MAX_VECTORS or not 0 < cols <= _MAX_TILED_COLS:
+        block = 32 if words <= _LONG_ROW else 256
+        matmul_words(weights, activations, row_scales, batch_scales, result, cols, block, blocks=(rows, batch))
+    elif rows:
+        planes, sizes = call.empty((2, batch, words), _U32), _tile_sizes(call.device, batch)
+        split_i4x8(activations, planes, cols, threads=(batch, words))
+        blocks = -(-rows // sizes[1]), -(-batch // sizes[0])
+        matmul_tiles(weights, planes, row_scales, batch_scales, result, *sizes, blocks=blocks)
     return call.finish()
+
+
+def _tile_sizes(device: Any, batch: int) -> tuple[int, int, int, int]:
+    """BM, BN, BK and THREADS."""
+    if not has_matrix_units(device):
+        return (64, 64, 8, 256) if device.kind == "gpu" else (32, 32, 8, 64)
+    if batch <= 64 or device.limits.max_shared_bytes < 227 * 1024:
+        return 64, 64, 32, 128
+    return 128 if batch <= 128 else 256, 128, 32, 256
 
 
 def _words_for(count: int) -> int:
