@@ -5,6 +5,7 @@ Each failure is shrunk and saved as a test. The exit status is 1 if there was an
 
 import argparse
 import collections
+import functools
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -14,12 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from fuzz_compare import INTERPRETERS, can_run, compare, is_promised, open_device
+from fuzz_compare import INTERPRETERS, Difference, can_run, compare, is_promised, open_device
 from fuzz_numbers import Undefined
-from fuzz_programs import generate
+from fuzz_programs import Case, generate
 from fuzz_shrink import shrink
 
-_PATIENCE_SECONDS = 120
 _TEST = '''\
 # {title}
 # Run it with: scripts/fuzz --replay THIS_FILE --devices {device}, or from tests/fuzz with pytest.
@@ -58,7 +58,8 @@ def _work(options, connection):
                 continue  # It faults at this device's subgroup size.
             connection.send(("ran", device, len(case.programs)))
             if difference and (difference.kind != "wrong" or is_promised(case.text, device)):
-                text = case.text if shrunk else shrink(case, device, difference, options.shrink)
+                attempt = functools.partial(compare, name=device)
+                text = case.text if shrunk else shrink(case, attempt, difference, options.shrink)
                 difference, shrunk = compare(text, device) or difference, True
                 connection.send(("failed", device, _save(options, number, device, text, difference.detail)))
             elif difference:
@@ -137,7 +138,7 @@ class _Campaign:
             for worker in list(self.workers):
                 if worker.connection in ready:
                     self._hear(worker)
-                elif time.monotonic() - worker.heard > _PATIENCE_SECONDS + self.options.shrink:
+                elif time.monotonic() - worker.heard > self.options.patience + self.options.shrink:
                     worker.process.kill()
             if time.monotonic() - shown > max(5, (shown - self.began) / 10):
                 shown = time.monotonic()
@@ -150,13 +151,26 @@ class _Campaign:
         return bool(self.counts["failed"].total())
 
 
+def _compare_apart(text, name, patience):
+    """In a process of its own, so that a crash or a hang is a difference like any other."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            return pool.apply_async(compare, (text, name)).get(patience)
+        except multiprocessing.TimeoutError:
+            return Difference("lost", "the driver crashed or hung")
+
+
 def _replay(options):
-    names = {}
-    exec(options.replay.read_text(), names)
-    differences = {device: compare(names["CASE"], device) for device in options.devices}
-    for device, difference in differences.items():
-        print(f"{device}: {difference.detail if difference else 'agrees with CPython'}")
-    return any(differences.values())
+    exec(options.replay.read_text(), names := {})
+    for device in options.devices:
+        attempt = functools.partial(_compare_apart, name=device, patience=options.patience)
+        difference = attempt(names["CASE"])
+        print(f"{device}: {difference.detail if difference else 'agrees with CPython'}", flush=True)
+        if difference:
+            attempt = attempt if difference.kind == "lost" else functools.partial(compare, name=device)
+            print(shrink(Case(names["CASE"], ()), attempt, difference, options.shrink))
+            return True
+    return False
 
 
 def main():
@@ -168,8 +182,9 @@ def main():
     add("--devices", default="opencl,webgpu", help="interpreter and optimized always run too")
     add("--jobs", type=int, default=1)
     add("--shrink", type=float, default=20, help="the seconds to spend on shrinking each failure")
+    add("--patience", type=float, default=120, help="the seconds after which a driver counts as hung")
     add("--out", type=Path, default=Path("fuzz-failures"), help="where failures go")
-    add("--replay", type=Path, help="run one saved failure instead")
+    add("--replay", type=Path, help="run one saved failure instead, and shrink it further")
     options = parser.parse_args()
     options.devices = list(dict.fromkeys([*INTERPRETERS[:2], *filter(None, options.devices.split(","))]))
     # No kernel is seen twice, so caches would only fill the disk.

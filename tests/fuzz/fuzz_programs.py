@@ -47,11 +47,12 @@ def _mentioned(name, text):
 
 
 class _Builder:
-    def __init__(self, rng):
+    def __init__(self, rng, family=None):
         # The device chooses the size of a subgroup, so a kernel that has them reports it.
         self.rng, self.arguments = rng, [Argument("subgroup_size", "Array[i32]", "subgroup_size")]
         self.buffers = {"subgroup_size": "np.zeros(1, np.int32)"}
-        self.family = family = rng.choices(list(FAMILIES), [share for share, _ in FAMILIES.values()])[0]
+        shares = [share for share, _ in FAMILIES.values()]
+        self.family = family = family or rng.choices(list(FAMILIES), shares)[0]
         wide = rng.choice((*[()] * 14, ("i64", "u64"), ("i64", "u64", "f64", "w64")))
         self.make = Expressions(rng, wide, with_nan=rng.random() < 0.2)
         self.subgroups = family == "blocks" and rng.random() < 0.5
@@ -180,7 +181,8 @@ class _Builder:
             f"out_{tag}", rng.choice(self.make.kinds), self.shape, index=self.index, writable=True
         )
         cells = [out._replace(atomic=out.element in ("i32", "u32", "f32") and rng.random() < 0.4)]
-        if self.aliases and rng.random() < 0.6:
+        # Metal binds 30 buffers, and arrays that overlap can't be packed into one.
+        if self.aliases and tag < 12 and rng.random() < 0.6:
             cells.append(self.alias(out))
         if rng.random() < 0.2:
             kind = rng.choice([kind for kind in self.make.kinds if kind != "bool"])
@@ -293,11 +295,11 @@ class _Builder:
         return "\n\n".join(definitions) + "\n"
 
 
-def generate(seed, number):
+def generate(seed, number, family=None):
     """The case with this number in a seed's campaign. CPython has run each of its programs with no fault."""
     rng = random.Random(f"{seed}/{number}")
     while True:
-        builder, programs = _Builder(rng), {}
+        builder, programs = _Builder(rng, family), {}
         wanted = rng.choice(FAMILIES[builder.family][1])
         for tag in range(4 * wanted):
             program = builder.program(tag)

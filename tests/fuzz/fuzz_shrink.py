@@ -10,13 +10,13 @@ from fuzz_python import evaluate
 _HOST_FUNCTIONS = ("buffers", "launch")
 
 
-def _fails_alike(text, device, kind, trusts_interpreter):
+def _fails_alike(text, attempt, kind, trusts_interpreter):
     """The interpreter goes first, as it is quick, and as an edit may leave what the oracle understands."""
     try:
         evaluate(text, 1)
         if trusts_interpreter and compare(text, "interpreter"):
             return False
-        difference = compare(text, device)
+        difference = attempt(text)
     except Exception:
         return False
     return difference is not None and _signature(difference) == kind
@@ -96,14 +96,14 @@ def _without_unused(text):
     return ast.unparse(tree) + "\n"
 
 
-def shrink(case, device, difference, seconds):
-    """The smallest text found in this time that fails in the same way."""
+def shrink(case, attempt, difference, seconds):
+    """The smallest text found in this time for which `attempt` gives the same kind of difference."""
     deadline, kind = time.monotonic() + seconds, _signature(difference)
     trusts_interpreter = compare(case.text, "interpreter", case.programs) is None
 
     def first_failing(texts):
         in_time = (text for text in texts if time.monotonic() < deadline)
-        return next((text for text in in_time if _fails_alike(text, device, kind, trusts_interpreter)), None)
+        return next((text for text in in_time if _fails_alike(text, attempt, kind, trusts_interpreter)), None)
 
     text, before = _without_unused(first_failing(case.programs) or case.text), None
     while text != before:
