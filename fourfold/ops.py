@@ -4,6 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 _FAMILIES = {
+    "attention.forward": (
+        "scaled_dot_product_attention",
+        "scaled_dot_product_attention_causal",
+        "flash_attention",
+        "flash_attention_causal",
+    ),
+    "convolution.forward": ("conv2d", "conv2d_nhwc"),
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
     "normalization.softmax": ("softmax",),
     "normalization.norms": ("rms_norm", "layer_norm"),
@@ -14,6 +21,8 @@ _FAMILIES = {
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 
 if TYPE_CHECKING:
+    from .kernels_src.attention.forward import *  # noqa: F403
+    from .kernels_src.convolution.forward import *  # noqa: F403
     from .kernels_src.elementwise.inplace import *  # noqa: F403
     from .kernels_src.normalization.norms import *  # noqa: F403
     from .kernels_src.normalization.softmax import *  # noqa: F403
