@@ -169,10 +169,23 @@ def _definitions_in(text: str) -> dict[tuple[int, str], ast.FunctionDef]:
 class Func(Generic[_Params, _Result]):
     """A device function. Called outside a kernel, it runs as plain Python."""
 
+    rule: Func[..., Any] | None = None
+
     def __init__(self, function: Callable[_Params, _Result]) -> None:
         self.source = Source(function)
         self._function = function
         functools.update_wrapper(self, function)
+
+    def derivative(self, rule: Callable[..., Any]) -> Func[..., Any]:
+        """Decorates a function to use in place of this one's derivative.
+
+        It takes the same arguments, and returns the slope along each: a tuple if there are several.
+        """
+        rule = rule if isinstance(rule, Func) else Func(rule)
+        if len(rule.source.signature.parameters) != len(self.source.signature.parameters):
+            raise TypeError(f"the derivative of {self!r} must take the arguments {self.source.signature}")
+        self.rule = rule
+        return rule
 
     def __call__(self, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
         return self._function(*args, **kwargs)
@@ -187,6 +200,50 @@ class Func(Generic[_Params, _Result]):
 def func(function: Callable[_Params, _Result]) -> Func[_Params, _Result]:
     """Make a function callable from kernels. A parameter with no annotation takes any type."""
     return Func(function)
+
+
+class Gradient(Func[..., Any]):
+    """What `ff.grad` makes. It takes the arguments of `source`, and differentiates along `arguments`."""
+
+    def __init__(self, of: Func[..., Any], argnum: int | tuple[int, ...]) -> None:
+        self.source, self.of, self.argnum = of.source, of, argnum
+        self.__name__ = self.__qualname__ = f"grad_{getattr(of, '__name__', '')}"
+        self.__signature__ = of.source.signature
+        names = list(of.source.signature.parameters)
+        positions = argnum if isinstance(argnum, tuple) else (argnum,)
+        if not positions or not all(type(position) is int for position in positions):
+            raise TypeError(f"argnum must be an integer or a tuple of them, not {argnum!r}")
+        if not all(0 <= position < len(names) for position in positions):
+            raise ValueError(f"argnum={argnum} is out of range: {of!r} takes ({', '.join(names)})")
+        self.arguments = tuple(names[position] for position in positions)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from .frontend.derivatives import call_on_host
+
+        return call_on_host(self, args, kwargs)
+
+    # Equal gradients make one instance of a kernel that takes them as a constant.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Gradient) and (self.of, self.argnum) == (other.of, other.argnum)
+
+    def __hash__(self) -> int:
+        return hash((self.of, self.argnum))
+
+    def __reduce__(self) -> Any:
+        return Gradient, (self.of, self.argnum)
+
+    def __repr__(self) -> str:
+        return f"ff.grad({self.of!r}, {self.argnum})"
+
+
+def grad(func: Func[..., Any], argnum: int | tuple[int, ...] = 0) -> Func[..., Any]:
+    """The derivative of a device function that returns one float, along the argument at `argnum`.
+
+    It is a device function with the same arguments. With a tuple as `argnum`, it returns a tuple.
+    """
+    if not isinstance(func, Func):
+        raise TypeError(f"ff.grad takes a function decorated with @ff.func, not {func!r}")
+    return Gradient(func, argnum)
 
 
 BlockSpec = int | str | tuple[int | str, ...] | None

@@ -37,6 +37,11 @@ def remove_returns(block: ir.Block, names: Names) -> ir.Block:
     return expand(result, lambda stmt: () if remover.flag in targets(stmt) else (stmt,))
 
 
+def flag_returns(block: ir.Block, flag: ir.Var) -> ir.Block:
+    """A block that sets `flag`, which must be false before it, and ends normally where `block` returns."""
+    return _ReturnRemover(flag).block(block, 0)
+
+
 def inline_call(
     function: ir.Function, args: Iterable[ir.Expr], names: Names
 ) -> tuple[ir.Block, tuple[ir.Var, ...]]:

@@ -18,6 +18,7 @@ from .lang import device as device
 from .lang import devices as devices
 from .lang import empty as empty
 from .lang import func as func
+from .lang import grad as grad
 from .lang import kernel as kernel
 from .lang import synchronize as synchronize
 from .lang import tile as tile
@@ -31,7 +32,7 @@ else:
     __all__ = [
         *(name for name in _language.__all__ if name not in ("abs", "max", "min", "pow", "round")),
         *"Array Const CompileError DeviceArray DeviceError Kernel RaceError asarray device devices".split(),  # noqa: SIM905
-        *"empty func kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
+        *"empty func grad kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
     ]
 
     def __getattr__(name: str) -> object:

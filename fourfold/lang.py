@@ -7,6 +7,7 @@ from builtins import bool as bool
 
 from .dsl import tile as tile
 from .dsl.definitions import func as func
+from .dsl.definitions import grad as grad
 from .dsl.errors import CompileError as CompileError
 from .dsl.language import *  # noqa: F403
 from .dsl.types import Array as Array

@@ -57,6 +57,8 @@ class Builder:
     # What is being compiled: errors point at it, and new statements carry it.
     span: Span = NOWHERE
     cooperative: bool = False
+    # How many derivatives will be taken of the code that is being compiled.
+    differentiating: int = 0
     unrolling: int = 0
     expansion: int = 0
 

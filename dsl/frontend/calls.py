@@ -11,9 +11,9 @@ from typing import Any
 
 from .. import ir, language, ops
 from ..build import negate
-from ..definitions import Func
+from ..definitions import Func, grad
 from ..types import F32, F64, Type, Vector, as_type, is_struct, vector
-from . import arrays, expressions, functions, intrinsics
+from . import arrays, derivatives, expressions, functions, intrinsics
 from .arithmetic import MAX_CHAIN, apply, conjunction, round_to_integer
 from .builder import Builder
 from .coercion import coerce_to, explicit_cast, field_annotations, natural_type, resolve_type, truth, type_of
@@ -95,8 +95,10 @@ def call(builder: Builder, callee: Value, args: Sequence[Value], keywords: Keywo
     target = callee.value
     name = getattr(target, "__name__", None) or describe(callee)
     if isinstance(target, Func):
-        return functions.call(
-            builder, target.source, bind(builder, name, target.source.signature, args, keywords)
+        return derivatives.call(builder, target, bind(builder, name, target.source.signature, args, keywords))
+    if target is grad:
+        return derivatives.make_gradient(
+            builder, bind(builder, name, inspect.signature(grad), args, keywords)
         )
     if isinstance(target, ir.Function):
         return functions.call_compiled(builder, target, args)
@@ -121,7 +123,7 @@ def _arguments(count: int) -> str:
 
 def _is_callable(target: object) -> bool:
     known = isinstance(target, Func | ir.Function | language.Intrinsic) or is_struct(target)
-    return known or _handler_for(target) is not None
+    return known or target is grad or _handler_for(target) is not None
 
 
 def _uncallable(builder: Builder, callee: Static) -> Exception:

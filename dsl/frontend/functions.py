@@ -147,7 +147,7 @@ def _instance_key(builder: Builder, source: Source, arguments: Mapping[str, Valu
             return "array", value.element, None if decl.space == "global" else decl.shape
         return constant_key(value.value) if isinstance(value, Static) else value
 
-    return source, tuple(map(key, arguments.values()))
+    return source, builder.differentiating, tuple(map(key, arguments.values()))
 
 
 def _bind_type_variables(
@@ -213,6 +213,12 @@ def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping
     # A generic value is computed with, so a storage type must not round it.
     computed = {name: found.computed if isinstance(found, Type) else found for name, found in types.items()}
     return coerce_to(builder, value, resolve_type(builder, annotation, computed))
+
+
+def as_declared(builder: Builder, source: Source, given: Mapping[str, Value]) -> dict[str, Value]:
+    """The arguments of a call, in the types that the function takes them in."""
+    types = _bind_type_variables(builder, source, given)
+    return {p.name: _check_argument(builder, p, given[p.name], types) for p in source.parameters}
 
 
 def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:

@@ -42,14 +42,15 @@ class Compiled:
     watches: tuple[Watch, ...]
 
 
-def compile_kernel(definition: KernelDefinition) -> Compiled:
+def compile_kernel(definition: KernelDefinition, differentiating: bool = False) -> Compiled:
+    """With `differentiating`, the IR also holds the custom derivative rules of the functions that it calls."""
     span = definition.source.span(definition.source.node)
     if missing := definition.unbound:
         example = ", ".join(f"{name}=..." for name in missing)
         hint = f"bind them: {definition.name}_1 = {definition.source.function.__name__}.specialize({example})"
         raise CompileError(f"'{definition.name}' is generic in {', '.join(missing)}", span, hint)
     try:
-        return _compile(definition, span)
+        return _compile(definition, span, differentiating)
     except RecursionError:
         raise CompileError("this kernel's code or types nest too deeply", span) from None
     except CompileError as error:
@@ -57,11 +58,12 @@ def compile_kernel(definition: KernelDefinition) -> Compiled:
         raise
 
 
-def _compile(definition: KernelDefinition, span: Span) -> Compiled:
+def _compile(definition: KernelDefinition, span: Span, differentiating: bool) -> Compiled:
     source = definition.source
     constants = {p.name: definition.bindings.get(p.name, p.default) for p in definition.constants}
     block = definition.block_shape(constants)
     builder = Builder(Names(p.name for p in source.parameters), block or DEFAULT_BLOCK, source, span=span)
+    builder.differentiating = int(differentiating)
     types = {name: resolve_type(builder, definition.bindings[name], {}) for name in definition.type_variables}
     scalars: dict[str, list[ir.ScalarParam]] = {}
     arguments = {p.name: _argument(builder, p, constants, types, scalars) for p in source.parameters}
