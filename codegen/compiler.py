@@ -78,6 +78,7 @@ class _Variant:
             legal.has_long_loops,
             legal.dynamic_shared,
             self.extras.tensor_maps,
+            self.extras.portable_dots,
         )
 
     def _binding(self, number: int, names: tuple[str, ...], legal: Legal) -> Binding:

@@ -46,6 +46,8 @@ class Dialect:
         scalar = self.scalars[type.name]
         if type.lanes == 1:
             return scalar
+        if type.lanes == 64:
+            return f"simdgroup_{scalar}8x8"
         return self.vector.format(stem=self.vector_stems.get(type.name, scalar), lanes=type.lanes)
 
 

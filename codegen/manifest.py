@@ -171,6 +171,8 @@ class EntryPoint:
     # CUDA only: whether the launch has to ask for `shared_bytes`, and the arguments after the bindings.
     dynamic_shared: bool = False
     tensor_maps: tuple[TensorMap, ...] = ()
+    # Whether it multiplies tiles in plain arithmetic, so that a form for matrix units would be faster.
+    portable_dots: bool = False
 
 
 @dataclass(frozen=True)

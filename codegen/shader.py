@@ -185,6 +185,8 @@ class Shader:
         self._instructions |= text.instructions
         atomics = (s for s in statements(legal.kernel.body) if isinstance(s, ir.Atomic))
         needs = {
+            f"sm_{self._target.architecture}": bool(self._target.architecture),
+            "simdgroup_matrices": self._target.simdgroup_matrices and bool(text.instructions),
             "f64": F64 in text.types,
             "i64": I64 in text.types or U64 in text.types,
             "subgroups": legal.uses_subgroups and not self._target.inline_ptx,
@@ -199,7 +201,8 @@ class Shader:
 
     def render(self, origin: str) -> str:
         helpers = [_helper(self._target.name, name) for name in sorted(self._helpers)]
-        helpers += map(_instruction, sorted(self._instructions, key=instruction_name))
+        forms = sorted(self._instructions, key=instruction_name)
+        helpers += (_instruction(self._target.name, form) for form in forms)
         return _environment.get_template(f"{self._target.name}/shader.j2").render(
             origin=" ".join(comment_lines(origin)),
             features=self._features if self._target.declares_extensions else set(),
@@ -215,6 +218,6 @@ def _helper(target: str, name: str) -> str:
 
 
 @functools.cache
-def _instruction(form: tuple[str | int, ...]) -> str:
-    macro = getattr(_environment.get_template("cuda/instructions.j2").module, str(form[0]))
+def _instruction(target: str, form: tuple[str | int, ...]) -> str:
+    macro = getattr(_environment.get_template(f"{target}/instructions.j2").module, str(form[0]))
     return str(macro(instruction_name(form), *form[1:])).strip()

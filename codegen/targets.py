@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 WIDE_TYPES = frozenset({"f64", "i64", "u64"})
 
@@ -42,6 +42,8 @@ class Target:
     # For CUDA: the compute capability to use, such as 90, or 0 for code that any runs; and the card's size.
     architecture: int = 0
     multiprocessors: int = 0
+    # For Metal: whether SIMD-groups are 32 wide and have matrices, as on Apple's own GPUs since the A14.
+    simdgroup_matrices: bool = False
     # What a host passes to the shader compiler.
     options: tuple[str, ...] = ()
 
@@ -76,3 +78,12 @@ METAL = Target(
 OPENCL = Target("opencl", "cl", WIDE_TYPES, 1024, 32 * 1024, options=("-cl-std=CL1.2",))
 
 TARGETS = {target.name: target for target in (CUDA, WGSL, METAL, OPENCL)}
+
+# For each CUDA architecture that can be exported for: the shared KiB that all its cards allow a block,
+# and the multiprocessors of its largest.
+CUDA_ARCHITECTURES = {80: (99, 108), 90: (227, 132)}
+
+
+def cuda_for(architecture: int) -> Target:
+    shared, count = CUDA_ARCHITECTURES[architecture]
+    return replace(CUDA, architecture=architecture, max_shared_bytes=shared * 1024, multiprocessors=count)

@@ -73,7 +73,10 @@ class _Files:
         # Subgroups that were asked for with a flag come through the IR, as this device spells them.
         subgroups = {"subgroups"} if TARGETS[target.name].subgroups else set()
         wide_atomics = {"wide_atomics"} if "i64" in target.wide_types else set()
-        return set(self.manifest.needs.get(target.name, ())) <= target.wide_types | subgroups | wide_atomics
+        units = {"sm_80": target.architecture >= 80, "sm_90": target.architecture == 90}
+        units["simdgroup_matrices"] = target.simdgroup_matrices
+        present = {*target.wide_types, *subgroups, *wide_atomics, *(name for name in units if units[name])}
+        return present.issuperset(self.manifest.needs.get(target.name, ()))
 
     @cached_property
     def kernels(self) -> dict[str, ir.Kernel]:
@@ -117,6 +120,8 @@ class _Instance(Instance):
             return super().plan(request)
         arrays = {a.name: array for a, array in zip(self.signature.arrays, request.arrays, strict=True)}
         for entry in reversed(self._entry_points.get(target.name, ())):
+            if entry.tensor_maps and not all(array.size for array in request.arrays):
+                continue
             if _runs_on(entry, target) and all(_shape_suits(p, arrays[p.array]) for p in entry.preconditions):
                 misplaced = {
                     p.array for p in entry.preconditions if not _layout_suits(p, arrays[p.array], target)
@@ -141,6 +146,9 @@ def _aliases_to_copy(signature: Signature, groups: Sequence[int]) -> list[int] |
 def _runs_on(entry: EntryPoint, target: Target) -> bool:
     return (
         not (entry.loops and target.cuts_loops)
+        and not (
+            entry.portable_dots and (target.architecture >= 80 or target.simdgroup_matrices or target.cpu)
+        )
         and entry.dispatch.group_size <= target.max_block
         and entry.shared_bytes <= target.max_shared_bytes
     )

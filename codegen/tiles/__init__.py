@@ -21,6 +21,8 @@ class Extras:
     producers: int = 0
     # If not 0, each group runs block after block, and this many groups are best.
     resident_groups: int = 0
+    # Whether there are dots, and they use nothing of a particular device.
+    portable_dots: bool = False
 
 
 def lower_tiles_for(kernel: ir.Kernel, target: Target, checked: bool) -> tuple[ir.Kernel, Extras]:
@@ -34,6 +36,7 @@ def lower_tiles_for(kernel: ir.Kernel, target: Target, checked: bool) -> tuple[i
     from .ampere import AsyncEngine, MmaEngine
     from .cpu import CpuEngine
     from .hopper import HopperEngine
+    from .metal import MetalEngine
 
     kernel = resolve_debug(kernel, keep_assertions=checked)
     kernel = prepare(add_bounds_checks(kernel) if checked else kernel)
@@ -43,6 +46,7 @@ def lower_tiles_for(kernel: ir.Kernel, target: Target, checked: bool) -> tuple[i
         HopperEngine: target.architecture == 90,
         MmaEngine: target.architecture >= 80,
         AsyncEngine: target.architecture >= 80,
+        MetalEngine: target.simdgroup_matrices,
         CpuEngine: target.cpu,
         Engine: True,
     }
@@ -50,4 +54,4 @@ def lower_tiles_for(kernel: ir.Kernel, target: Target, checked: bool) -> tuple[i
     kernel, engine = lower_with(kind, kernel, abilities)
     if isinstance(engine, HopperEngine):
         return kernel, Extras(tuple(engine.tensor_maps), engine.producers, engine.resident_groups)
-    return kernel, Extras()
+    return kernel, Extras(portable_dots=kind is Engine and bool(engine.plan.dots))

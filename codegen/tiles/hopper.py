@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...dsl import ir
 from ...dsl.analysis.uniformity import Uniformity
-from ...dsl.analysis.usage import LOOPS, assignment_counts, exits_of, read_arrays, read_counts
+from ...dsl.analysis.usage import LOOPS, exits_of, read_arrays
 from ...dsl.build import literal, op
 from ...dsl.inlining import with_fresh_variables
 from ...dsl.tiles.context import Abilities, Position
@@ -107,7 +107,7 @@ class HopperEngine(MmaEngine):
             and loop
             and len(boxes) == 2
             and stages > 1
-            and self._can_overlap(site, loop)
+            and self.plan.only_accumulates(site, loop)
         ):
             self._overlapped[id(loop)] = site, names.var("~stage_in_use")
         return buffers
@@ -118,15 +118,6 @@ class HopperEngine(MmaEngine):
             return None
         assert isinstance(load, ir.TileLoad)
         return box_of(self.plan, load, buffer.inner_axis, buffer.outer)
-
-    def _can_overlap(self, dot: ir.TileOp, loop: ir.Stmt) -> bool:
-        assert isinstance(loop, LOOPS)
-        return (
-            any(stmt is dot for stmt in loop.body)
-            and dot.args[2] == dot.var
-            and assignment_counts((loop,))[dot.var] == read_counts((loop,))[dot.var] == 1
-            and not exits_of(loop.body)
-        )
 
     def _bulk_load(self, buffer: Buffer, box: tuple[int, ...], ring: Ring) -> Iterator[ir.Stmt]:
         load = self.plan.virtual[buffer.operand.tile]

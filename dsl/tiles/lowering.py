@@ -24,6 +24,8 @@ from .staging import SHARED_BARRIER, Stager
 _Engine = TypeVar("_Engine", bound=Engine)
 # Left for the block operations that a kernel may also use.
 _SPARE_SHARED_BYTES = 1024
+# Unrolling is what keeps tiles in registers. Past this, it would only make compiling slow.
+_MOST_REGISTER_BYTES = 1024
 
 
 def lower_with(kind: type[_Engine], kernel: ir.Kernel, abilities: Abilities) -> tuple[ir.Kernel, _Engine]:
@@ -36,6 +38,9 @@ def lower_with(kind: type[_Engine], kernel: ir.Kernel, abilities: Abilities) -> 
         body = engine.finish((*engine.context.grid.setup(), *_Lowering(engine).block(kernel.body)))
         scratch = tuple(array for array in engine.context.arrays.values() if array.space != "global")
         if stages == 1 or sum(array.static_bytes for array in scratch if array.space == "shared") <= room:
+            in_registers = all(a.static_bytes <= _MOST_REGISTER_BYTES for a in scratch if a.space == "local")
+            if not in_registers or abilities.cpu:
+                body = expand(body, lambda s: (replace(s, unroll=False) if isinstance(s, ir.For) else s,))
             return replace(kernel, body=body, scratch=scratch), engine
         stages = max(1, min(stages, engine.stages_used) - 1)
 

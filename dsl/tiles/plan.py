@@ -12,13 +12,15 @@ from ..analysis.usage import (
     LOOPS,
     assignment_counts,
     changing_arrays,
+    exits_of,
     read_arrays,
+    read_counts,
     variables_in,
     written_arrays,
 )
 from ..analysis.values import Linear, Values
 from ..build import literal
-from ..traverse import contains, expressions, statements
+from ..traverse import blocks, contains, expressions, statements
 from ..types import TYPES, Type
 from .prepare import rounded_from
 
@@ -171,6 +173,16 @@ class Plan:
             if is_reduction(unit) and isinstance(unit, ir.TileOp)
         )
         return {shape[axis] for shape in shapes} - {1}
+
+    def only_accumulates(self, dot: ir.TileOp, loop: ir.Stmt) -> bool:
+        """Whether every pass of a loop adds to a dot's result, and nothing else in the loop touches that."""
+        (body,) = blocks(loop)
+        return (
+            any(stmt is dot for stmt in body)
+            and dot.args[2] == dot.var
+            and assignment_counts((loop,))[dot.var] == read_counts((loop,))[dot.var] == 1
+            and not exits_of(body)
+        )
 
     def is_stored_again(self, store: ir.TileStore) -> bool:
         """Whether another statement, or another pass of a loop, writes to the same array."""

@@ -13,7 +13,7 @@ import typer
 
 from .. import __version__
 from ..codegen.hosts import HOSTS
-from ..codegen.targets import TARGETS, Target
+from ..codegen.targets import CUDA_ARCHITECTURES, TARGETS, Target, cuda_for
 from ..dsl.errors import CompileError
 from ..runtime.errors import DeviceError
 from .terminal import Failure, report, say
@@ -61,8 +61,15 @@ def _names(option: str, lists: Sequence[str] | None, known: Collection[str]) -> 
     return names
 
 
-def _targets(names: Collection[str], subgroups: bool) -> list[Target]:
-    chosen = [target for name, target in TARGETS.items() if name in names]
+def _targets(
+    names: Collection[str], subgroups: bool, cuda_arch: int | None, metal_matrices: bool
+) -> list[Target]:
+    if cuda_arch not in (None, *CUDA_ARCHITECTURES):
+        known = " or ".join(map(str, CUDA_ARCHITECTURES))
+        raise typer.BadParameter(f"choose {known}, not {cuda_arch}", param_hint="--cuda-arch")
+    forms = TARGETS | {"metal": dataclasses.replace(TARGETS["metal"], simdgroup_matrices=metal_matrices)}
+    forms |= {"cuda": cuda_for(cuda_arch)} if cuda_arch else {}
+    chosen = [target for name, target in forms.items() if name in names]
     return [dataclasses.replace(target, subgroups=True) if subgroups else target for target in chosen]
 
 
@@ -85,6 +92,12 @@ def _compile(
     subgroups: Annotated[
         bool, typer.Option("--subgroups", help="Use subgroups in WGSL and OpenCL: faster, but not portable.")
     ] = False,
+    cuda_arch: Annotated[
+        int | None, typer.Option(metavar="80|90", help="Use the matrix units of this CUDA architecture.")
+    ] = None,
+    metal_matrices: Annotated[
+        bool, typer.Option("--metal-matrices", help="Use SIMD-group matrices, which Apple's own GPUs have.")
+    ] = False,
 ) -> None:
     """Export kernels as shader files, with a manifest and a Python module. Needs no device."""
     from .compiling import compile_paths
@@ -92,7 +105,10 @@ def _compile(
     targets, hosts = _names("target", target, TARGETS) or set(TARGETS), _names("host", host, HOSTS)
     if "js" in hosts and "wgsl" not in targets:
         raise typer.BadParameter("js runs WGSL, so add wgsl to --target", param_hint="--host")
-    compile_paths(paths, _targets(targets, subgroups), out, check, hosts)
+    if cuda_arch and hosts - {"js"}:
+        message = "the C and Rust hosts don't describe tensor maps; read those from the manifest"
+        raise typer.BadParameter(message, param_hint="--cuda-arch")
+    compile_paths(paths, _targets(targets, subgroups, cuda_arch, metal_matrices), out, check, hosts)
 
 
 @app.command("ir")

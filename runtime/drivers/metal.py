@@ -42,6 +42,7 @@ class MetalDevice(ShaderDevice):
             METAL,
             max_block=gpu.maxThreadsPerThreadgroup().width,
             max_shared_bytes=gpu.maxThreadgroupMemoryLength(),
+            simdgroup_matrices=bool(gpu.supportsFamily_(Metal.MTLGPUFamilyApple7)),
         )
         super().__init__(str(gpu.name()), "gpu", target, gpu.maxBufferLength() // 256 * 256)
         self._gpu, self._queue = gpu, gpu.newCommandQueue()
@@ -137,6 +138,9 @@ class MetalDevice(ShaderDevice):
                     source, 0, target, 0, length
                 ),
             )
+
+    def flush(self) -> None:
+        self._submit(leave=_MAX_IN_FLIGHT)
 
     def finish(self) -> None:
         self._submit(leave=0)
