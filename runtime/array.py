@@ -16,6 +16,7 @@ from .discovery import device as find_device
 from .errors import DeviceError
 from .memory import Buffer
 from .spec import Shape, Spec, spec_for, view_spec
+from .steps import refuse_in_capture
 
 # Operations that need kernels. The layers above fill this in, as they depend on this one.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
@@ -72,6 +73,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """Wait for the device, and return a copy on the host."""
+        refuse_in_capture("read an array")
         result = np.empty(self.shape, self.dtype)
         if self.size:
             self._buffer.before_use(self.device)
@@ -252,12 +254,12 @@ def zeros(shape: int | Sequence[int], dtype: Any = float, device: Device | str |
     """An array of zeros."""
     array = empty(shape, dtype, device)
     if array.size:
-        array.device.clear(array._buffer.handle, array._buffer.size)
+        array.device.clear_buffer(array._buffer)
     return array
 
 
 def upload(host: NDArray[Any], device: Device | None = None) -> DeviceArray:
     array = empty(host.shape, host.dtype, device or current_device())
     if array.size:
-        array.device.upload(array._buffer.handle, np.ascontiguousarray(host).reshape(-1).view(np.uint8))
+        array.device.fill_buffer(array._buffer, np.ascontiguousarray(host).reshape(-1).view(np.uint8))
     return array

@@ -15,6 +15,7 @@ import numpy as np
 from ..codegen.manifest import ArrayArgument, ScalarArgument, Signature
 from ..dsl.types import BOOL, TYPE_OF_DTYPE, TYPES
 from .interop import dtype_of, struct_fields
+from .scalars import Scalar
 
 Grid = tuple[int, ...]
 
@@ -49,7 +50,9 @@ def scalar_values(kernel: str, arguments: Sequence[ScalarArgument], given: Seque
         if argument.parts[0].path and list(_paths(value)) != [part.path for part in argument.parts]:
             raise TypeError(f"{where} must be a tuple of {len(argument.parts)} numbers, not {value!r}")
         for part in argument.parts:
-            values.append(_number(where, part.type, functools.reduce(operator.getitem, part.path, value)))
+            values.append(
+                checked_number(where, part.type, functools.reduce(operator.getitem, part.path, value))
+            )
     return values
 
 
@@ -59,8 +62,9 @@ def _paths(value: Any) -> Sequence[tuple[int, ...]]:
     return [()]
 
 
-def _number(where: str, type_name: str, value: Any) -> Any:
+def checked_number(where: str, type_name: str, value: Any) -> Any:
     scalar = TYPES[type_name]
+    value = value._value if isinstance(value, Scalar) else value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     kind: type = numbers.Real if scalar.is_float else numbers.Integral

@@ -51,7 +51,7 @@ def assign(target: DeviceArray, source: DeviceArray) -> None:
         a._spec.contiguous and not a._spec.offset and a._buffer.owner is None for a in (target, source)
     )
     if at_starts and target.nbytes % 4 == 0:
-        target.device.copy(target._handle, source._handle, target.nbytes)
+        target.device.copy_buffer(target._buffer, source._buffer, target.nbytes)
         return
     target, source = _as_bits(target), _as_bits(source)
     shape = _fewest_axes(target, source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextvars
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -17,6 +17,7 @@ from ..codegen.targets import Target
 from ..dsl.errors import error_class
 from .errors import DeviceError
 from .memory import Buffer, Pool
+from .steps import Step, lasting, observers, recorder, submit
 
 if TYPE_CHECKING:
     from .spec import Spec
@@ -25,6 +26,8 @@ Kind = Literal["gpu", "cpu"]
 Bytes = NDArray[np.uint8]
 # Queues one launch, given the handle of each buffer in binding order, and the parameter block.
 Launch = Callable[[Sequence[Any], bytes], None]
+# Queues a graph's steps, given the new parameter block of each whose scalars have changed.
+Replay = Callable[[Mapping[Step, bytes]], None]
 
 # The devices of the enclosing `with` blocks, innermost last.
 chosen: contextvars.ContextVar[tuple[Device, ...]] = contextvars.ContextVar("fourfold_device", default=())
@@ -122,6 +125,40 @@ class Device(abc.ABC):
         work()
         self.finish()
         return time.perf_counter() - start
+
+    def fill_buffer(self, buffer: Buffer, data: Bytes) -> None:
+        """`upload`, as a capture sees it. The next two are the same for `clear` and `copy`."""
+        if observers and (capture := recorder.get()):
+            capture.upload(self, buffer, data)
+        else:
+            self.upload(buffer.handle, data)
+
+    def clear_buffer(self, buffer: Buffer) -> None:
+        if observers:
+            held = [lasting(buffer)]
+            submit(Step("(clear)", self, self.clear, (buffer.handle, buffer.size), held, held, buffer.size))
+        else:
+            self.clear(buffer.handle, buffer.size)
+
+    def copy_buffer(self, target: Buffer, source: Buffer, size: int) -> None:
+        if observers:
+            held, arguments = [lasting(target), lasting(source)], (target.handle, source.handle, size)
+            submit(Step("(copy)", self, self.copy, arguments, held, held[:1], 2 * size))
+        else:
+            self.copy(target.handle, source.handle, size)
+
+    def prepare_graph(self, steps: Sequence[Step]) -> Replay:
+        """A driver that can repeat work more cheaply than from a list does so here."""
+        calls = [(step.function, step.arguments) for step in steps]
+
+        def replay(changed: Mapping[Step, bytes]) -> None:
+            for function, arguments in calls:
+                function(*arguments)
+
+        return replay
+
+    def flush(self) -> None:  # noqa: B027
+        """Start any work that is being held back for a larger batch, without waiting for it."""
 
     def handle_at(self, handle: Any, offset: int) -> Any:
         """What to bind for an array that starts `offset` bytes into a buffer."""

@@ -19,6 +19,7 @@ from .device import Device
 from .discovery import cuda_device
 from .memory import Buffer
 from .spec import spec_for
+from .steps import refuse_in_capture
 
 _CPU, _CUDA = 1, 2
 _DEVICE_TYPES = {"interpreter": _CPU, "cuda": _CUDA, "opencl": 4, "webgpu": 15}
@@ -68,6 +69,7 @@ def export(
     wanted: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
+    refuse_in_capture("share an array with another library")
     device, home = array.device, place_of(array.device)
     place = home if wanted is None else (int(wanted[0]), wanted[1])
     if place[0] not in (_CPU, _CUDA) or place not in (home, (_CPU, 0)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,11 +13,13 @@ from ..codegen.manifest import EntryPoint, Signature
 from ..dsl import ir
 from ..dsl.errors import UnsupportedError
 from ..dsl.frontend.values import constant_key
+from . import steps
 from .array import DeviceArray
-from .checks import Grid, check_coverage
+from .checks import Grid, check_coverage, scalar_values
 from .device import Device
 from .errors import DeviceError
 from .plan import Plan, Sharing, find_sharing, layout_of, shader_plan
+from .scalars import snapshot
 from .settings import checking
 from .spec import spec_for
 
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from ..dsl.frontend.builder import Watch
 
 MAX_PLANS = 512
+_PASSES = {"none": 0, "read": 1, "write": 1, "read_write": 2}
 
 
 @dataclass(frozen=True)
@@ -70,19 +75,45 @@ class Instance:
         key = device, grid, checked, request.sharing, *(array._spec for array in arrays)
         if (plan := self._plans.get(key)) is None:
             check_coverage(self.signature, grid, [array.shape for array in arrays])
-            plan = self.plan(request)
+            # A plan outlives any capture, and so must what it allocates.
+            with steps.recording(None):
+                plan = self.plan(request)
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
+        if steps.observers:
+            self._submit(device, plan, arrays, scalars)
+            return None
         plan(arrays, scalars)
         return plan if reusable else None
+
+    def _submit(
+        self, device: Device, plan: Plan, arrays: Sequence[DeviceArray], scalars: Sequence[Any]
+    ) -> None:
+        """Run a plan where captures and profiles see it."""
+        if hasattr(plan, "is_staged"):
+            plan(arrays, scalars)
+            return
+        signature = self.signature
+        scalar_values(signature.name, signature.scalars, scalars)
+        held = [DeviceArray(steps.lasting(array._buffer), array._spec) for array in arrays]
+        traffic = sum(
+            min(array.nbytes, array._spec.reach[1] - array._spec.reach[0]) * _PASSES[argument.access]
+            for array, argument in zip(arrays, signature.arrays, strict=True)
+        )
+        buffers = [array._buffer for array in held]
+        written = list(itertools.compress(buffers, self.written))
+        arguments = held, list(snapshot(scalars))
+        steps.submit(steps.Step(signature.name, device, plan, arguments, buffers, written, traffic, True))
 
     def plan(self, request: Request) -> Plan:
         if request.device.target is None:
             from .interpreter.device import Interpreter
 
             assert isinstance(request.device, Interpreter)
-            return request.device.plan(self.kernel, self.signature, request.grid, request.checked)
+            plan = request.device.plan(self.kernel, self.signature, request.grid, request.checked)
+            vars(plan)["pack"] = functools.partial(scalar_values, self.signature.name, self.signature.scalars)
+            return plan
         return self.plan_shader(request, *self._shader(request))
 
     def _shader(self, request: Request) -> tuple[str, EntryPoint]:
@@ -135,11 +166,15 @@ class Instance:
                 for i in members:
                     copies[i] = DeviceArray(buffer, specs[i])
                     copies[i][...] = arrays[i]
-            plan(copies, scalars)
+            if steps.observers:
+                self._submit(device, plan, copies, scalars)
+            else:
+                plan(copies, scalars)
             for original, copy, is_written in zip(arrays, copies, written, strict=True):
                 if is_written and copy is not original:
                     original[...] = copy
 
+        vars(run_staged)["is_staged"] = True
         return run_staged if staged else plan
 
 

@@ -21,7 +21,9 @@ from .fast_call import make_call
 from .instance import MAX_PLANS, Instance
 from .interop import Transfer
 from .plan import Plan
+from .scalars import Scalar
 from .spec import Spec
+from .steps import OBSERVED
 from .tensors import try_borrow
 
 if TYPE_CHECKING:
@@ -80,6 +82,7 @@ class Launcher(abc.ABC):
         """Made at the first call, so that defining a kernel costs nothing."""
         signature, kinds = self._describe()
         self._names = tuple(kinds)
+        self._generic_names = [name for name, kind in kinds.items() if kind == "generic"]
         return make_call(self.__name__, signature, kinds, self._plans, self._other_call)
 
     if TYPE_CHECKING:
@@ -98,7 +101,7 @@ class Launcher(abc.ABC):
         scalars: Sequence[Any],
         threads: Any,
         blocks: Any,
-        choices: Hashable,
+        choices: tuple[Hashable, ...],
     ) -> None:
         key = [_plain(threads), _plain(blocks), choices]
         arrays = []
@@ -123,10 +126,21 @@ class Launcher(abc.ABC):
             arrays[position]._buffer.after_write()
 
     def _first_call(
-        self, args: Sequence[Any], scalars: Sequence[Any], threads: Any, blocks: Any, choices: Hashable
+        self,
+        args: Sequence[Any],
+        scalars: Sequence[Any],
+        threads: Any,
+        blocks: Any,
+        choices: tuple[Hashable, ...],
     ) -> None:
         arguments = dict(zip(self._names, args, strict=True))
-        instance = self._instance(arguments)
+        # A generic parameter takes its type from its value.
+        typed = {
+            name: arguments[name]._type.dtype.type(0)
+            for name in self._generic_names
+            if isinstance(arguments[name], Scalar)
+        }
+        instance = self._instance(arguments | typed)
         signature = instance.signature
         for argument in signature.arrays:
             check_array(signature.name, argument, arguments[argument.name])
@@ -142,7 +156,7 @@ class Launcher(abc.ABC):
         for name in written:
             transfer.arrays[name]._buffer.after_write()
         transfer.finish()
-        if plan and arrays:
+        if plan and arrays and choices[0] != OBSERVED:
             self._remember((_plain(threads), _plain(blocks), choices), instance, arrays, plan)
 
     def _remember(

@@ -6,6 +6,8 @@ import gc
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from .steps import lasting, observers, recorder, refuse_in_capture
+
 if TYPE_CHECKING:
     from .device import Device
 
@@ -71,6 +73,8 @@ class Pool:
                 f"{size} bytes is more than the {limit} that one array may take on {self._device}"
             )
         size = min(size_class(size), limit)
+        if observers and (capture := recorder.get()):
+            return capture.take(self._device, size)
         free_list = self._free[size]
         try:
             return _PooledBuffer(free_list.pop(), size, free_list)
@@ -79,6 +83,8 @@ class Pool:
 
     def lend(self, buffer: Buffer) -> None:
         """Note that another library will use this buffer, on a stream of its own."""
+        refuse_in_capture("share an array with another library")
+        buffer = lasting(buffer)
         if isinstance(buffer, _PooledBuffer):
             buffer.free_list = self._returned[buffer.size]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -162,6 +163,14 @@ def shader_plan(
         status = StatusWord(device.pool.take(4), signature.name, entry)
         device.clear(handle := status.buffer.handle, status.buffer.size)
     make = _plan_maker(bound, bool(signature.scalars), bool(entry.failures))
-    return make(
-        launch, *_parameter_block(entry, signature, specs, grid), status, handle, device.unread_status
-    )
+    quick, careful, tail = _parameter_block(entry, signature, specs, grid)
+
+    def pack(scalars: Sequence[Any]) -> bytes:
+        with contextlib.suppress(Exception):
+            return quick(*scalars) + tail
+        return careful(scalars) + tail
+
+    plan = make(launch, quick, careful, tail, status, handle, device.unread_status)
+    # For graphs. A plan stays a plain function, as nothing is quicker to call.
+    vars(plan).update(entry=entry, status=status, pack=pack)
+    return plan

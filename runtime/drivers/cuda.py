@@ -17,9 +17,10 @@ from cuda.bindings import driver
 
 from ...codegen.manifest import EntryPoint
 from ...codegen.targets import CUDA
-from ..device import Bytes, Device, Launch, Program
+from ..device import Bytes, Device, Launch, Program, Replay
 from ..errors import DeviceError
 from ..spec import Spec
+from ..steps import Step
 from . import nvrtc
 from .common import ShaderDevice, round_up
 
@@ -189,6 +190,11 @@ class CudaDevice(ShaderDevice):
     def copy(self, target: int, source: int, size: int) -> None:
         with self._queueing() as stream:
             _checked(driver.cuMemcpyDtoDAsync(target, source, size, stream))
+
+    def prepare_graph(self, steps: Sequence[Step]) -> Replay:
+        from .cuda_graph import CudaGraph
+
+        return CudaGraph(self, steps)
 
     def finish(self) -> None:
         if "_context" in vars(self):

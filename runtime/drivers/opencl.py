@@ -137,6 +137,9 @@ class OpenCLDevice(ShaderDevice):
             "copying", lambda: self._note(cl.enqueue_copy(self._queue, target, source, byte_count=size))
         )
 
+    def flush(self) -> None:
+        self._run("running kernels", lambda: self._queue.flush())
+
     def finish(self) -> None:
         # A device that was never used has no context yet, and needs none.
         self._run("running kernels", lambda: "_queue" in vars(self) and self._queue.finish())

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import wgpu
@@ -26,16 +29,31 @@ class Batch:
 
     def __init__(self, gpu: Any) -> None:
         self._gpu = gpu
-        self.ring = gpu.create_buffer(
-            size=_RING_BYTES, usage=wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
-        )
+        self.make_ring(_RING_BYTES)
+        self._max_commands = MAX_COMMANDS
         self.alignment: int = gpu.limits["min-uniform-buffer-offset-alignment"]
-        self._blocks = bytearray(_RING_BYTES)
         self._offset = ffi.new("uint32_t[1]")
         self._in_flight: collections.deque[int] = collections.deque()
         # While timing, a pair of timestamps for each submit.
         self.timestamps: list[Any] | None = None
         self._reset()
+
+    def make_ring(self, size: int) -> None:
+        """Nothing may be waiting for a submit, and bind groups that hold the old ring must go."""
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        self.ring = self._gpu.create_buffer(size=size, usage=usage)
+        self._blocks, self._ring_bytes = bytearray(size), size
+
+    @contextlib.contextmanager
+    def in_one_submit(self) -> Iterator[None]:
+        """The commands' parameter blocks must fit in the ring."""
+        self.submit_recorded()
+        self._max_commands = sys.maxsize
+        try:
+            yield
+        finally:
+            self._max_commands = MAX_COMMANDS
+        self.submit_recorded()
 
     def _reset(self) -> None:
         self._encoder: Any = None
@@ -45,7 +63,7 @@ class Batch:
 
     def encoder(self) -> Any:
         """Where to record one command that is not a dispatch."""
-        if self._commands >= MAX_COMMANDS:
+        if self._commands >= self._max_commands:
             self.submit()
         self._commands += 1
         self._end_pass()
@@ -61,7 +79,7 @@ class Batch:
 
         This skips wgpu's wrappers, which cost most of a launch. A pass reports its errors when it ends.
         """
-        if self._commands >= MAX_COMMANDS or self._used + room > _RING_BYTES:
+        if self._commands >= self._max_commands or self._used + room > self._ring_bytes:
             self.submit()
         if self._pass is None:
             self._pass = self.encoder().begin_compute_pass()

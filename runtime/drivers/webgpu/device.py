@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ....codegen.manifest import Binding, EntryPoint
 from ....codegen.targets import Target
-from ...device import Bytes, Kind, Launch, Program
+from ...device import Bytes, Kind, Launch, Program, Replay
 from ...errors import DeviceError
+from ...steps import Step
 from ..common import ShaderDevice, round_up
 from .batch import Batch
 
@@ -95,6 +96,25 @@ class WebGPUDevice(ShaderDevice):
     def copy(self, target: Any, source: Any, size: int) -> None:
         with self._doing("copying"):
             self._batch.encoder().copy_buffer_to_buffer(source, 0, target, 0, round_up(size, 4))
+
+    def prepare_graph(self, steps: Sequence[Step]) -> Replay:
+        record, batch = super().prepare_graph(steps), self._batch
+        room = sum(round_up(step.plan.entry.parameters_size, batch.alignment) for step in steps if step.plan)
+        if room > batch.ring.size:
+            with self._doing("making a graph"):
+                batch.submit_recorded()
+                self._bind_groups.clear()
+                batch.make_ring(room)
+
+        def replay(changed: Mapping[Step, bytes]) -> None:
+            with self._doing("replaying a graph"), batch.in_one_submit():
+                record(changed)
+
+        return replay
+
+    def flush(self) -> None:
+        with self._doing("running kernels"):
+            self._batch.submit_recorded()
 
     def finish(self) -> None:
         with self._doing("running kernels"):
