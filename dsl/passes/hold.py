@@ -16,6 +16,7 @@ from ..analysis.values import Values
 from ..build import Names, hint_of, integer_of, literal, op
 from ..traverse import (
     contains,
+    expressions,
     map_blocks,
     operands,
     rewrite_block,
@@ -41,6 +42,11 @@ def hold_in_registers(kernel: ir.Kernel) -> ir.Kernel:
     holder = _Holder(kernel)
     body = holder.block(kernel.body)
     return replace(kernel, body=body, scratch=(*kernel.scratch, *holder.arrays))
+
+
+def _hides_a_loop(node: ir.Expr) -> bool:
+    """A float's remainder takes long division. Dozens of copies of that keep a driver busy for minutes."""
+    return isinstance(node, ir.Op) and node.type.is_float and node.op in ("mod", "floordiv", "fmod")
 
 
 class _Holder:
@@ -79,6 +85,7 @@ class _Holder:
             and all(map(self._values.is_stable, (loop.start, loop.stop)))
             and not exits_of(loop.body)
             and not contains(loop.body, *LOOPS, ir.Barrier, ir.Collective)
+            and not any(map(_hides_a_loop, expressions(loop.body)))
         )
 
     def _streamed_loads(self, loop: ir.For) -> dict[ir.Load, ir.Expr]:
