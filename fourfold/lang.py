@@ -23,7 +23,11 @@ from .runtime.discovery import devices as devices
 from .runtime.discovery import synchronize as synchronize
 from .runtime.errors import DeviceError as DeviceError
 from .runtime.errors import RaceError as RaceError
+from .runtime.graphs import capture as capture
 from .runtime.interop import asarray as asarray
 from .runtime.kernel import Kernel as Kernel
 from .runtime.kernel import kernel as kernel
 from .runtime.operands import Operands as Operands
+from .runtime.profiling import profile as profile
+from .runtime.scalars import Scalar as Scalar
+from .runtime.scalars import scalar as scalar

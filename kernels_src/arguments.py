@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from fourfold import lang as ff
 
@@ -61,6 +61,9 @@ def integer(op: str, name: str, value: Any, least: int, most: int | None = None)
 
 
 def real(op: str, name: str, value: Any) -> float:
-    if type(value) is float or isinstance(value, numbers.Real):
+    if type(value) is float or isinstance(value, ff.Scalar):
+        # Only a kernel can read an `ff.scalar`, which changes between the replays of a graph.
+        return cast(float, value)
+    if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"{op}: '{name}' must be a number, not {type(value).__name__}")

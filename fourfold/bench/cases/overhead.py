@@ -154,14 +154,25 @@ def _kernel_launch(bench: Bench) -> Iterator[Row]:
 
 
 def _op_launch(bench: Bench) -> Iterator[Row]:
-    def with_torch(torch: Any) -> float:
-        a, b = bench.tensors(_A, _B)
-        return time_host_loop(lambda: a.add_(b), bench.card.finish, bench.scale)
+    times: list[float] = []
+
+    def launch() -> None:
+        ops.add_inplace(a, b)
+
+    def in_turns(torch: Any) -> float:
+        x, y = bench.tensors(_A, _B)
+        times[:] = time_host_loops([launch, lambda: x.add_(y)], finish, bench.scale)
+        return times[1]
+
+    def finish() -> None:
+        bench.device.finish()
+        bench.card.finish()
 
     a, b = bench.upload(_A, _B)
     check(ops.add_inplace(a, b), _A + _B, 1e-6)
-    seconds = time_host_loop(lambda: ops.add_inplace(a, b), bench.device.finish, bench.scale)
-    yield Row(seconds, peer=bench.torch_peer("launch", with_torch) if bench.device.kind == "gpu" else None)
+    peer = bench.torch_peer("launch", in_turns) if bench.device.kind == "gpu" else None
+    seconds = times[0] if times else time_host_loop(launch, bench.device.finish, bench.scale)
+    yield Row(seconds, peer=peer, target=_time_target(bench, "cuda", 1.5))
 
 
 def _first_compile(bench: Bench) -> Iterator[Row]:
