@@ -37,7 +37,8 @@ def _mask_tile(
 ) -> Any:
     """Extents of 1 stretch here, as a broadcast view could have more elements than an array may."""
     row = min(first + tile.rows(QUERIES), mask.shape[2] - 1)
-    return tile.gather(mask, (batch, min(head, mask.shape[1] - 1), row, start + tile.cols(KEYS)))
+    outer = min(batch, mask.shape[0] - 1), min(head, mask.shape[1] - 1)
+    return tile.gather(mask, (outer[0], outer[1], row, start + tile.cols(KEYS)))
 
 
 @ff.kernel(block="THREADS", fast_math=True)
@@ -61,7 +62,7 @@ def attend(
 
     Launch (batch, heads, splits, ceil(length / QUERIES)) blocks. Head sizes are at most DEPTH for q and k,
     and WIDTH for v. Without MASKED, scale must be above 0. Without SPLIT, splits is 1.
-    The mask is (batch, heads or 1, queries or 1, keys).
+    The mask is (batch, heads, queries, keys), and any but the last may be 1.
     """
     batch, head, split, part = ff.block_id(0), ff.block_id(1), ff.block_id(2), ff.block_id(3)
     key_head = head // (q.shape[1] // k.shape[1])

@@ -134,7 +134,8 @@ def _broadcast_mask(op: str, mask: ff.DeviceArray, q: ff.DeviceArray, length: in
     padded = (1,) * (len(scores) - mask.ndim) + mask.shape
     if len(padded) > len(scores) or any(n not in (1, m) for n, m in zip(padded, scores, strict=True)):
         raise ValueError(f"{op}: 'mask' {mask.shape} does not broadcast to the scores' shape {scores}")
-    return ff.broadcast_to(mask.reshape(padded), (*scores[:-3], *padded[-3:-1], length))
+    batch = padded[:-3] if math.prod(padded[:-3]) == 1 else scores[:-3]
+    return ff.broadcast_to(mask.reshape(padded), (*batch, *padded[-3:-1], length))
 
 
 def _for_each_batch(call: ff.Operands, arrays: list[ff.DeviceArray], scale: float, causal: bool) -> None:
@@ -144,7 +145,7 @@ def _for_each_batch(call: ff.Operands, arrays: list[ff.DeviceArray], scale: floa
             arrays = [x.reshape(-1, *(1, *x.shape)[-3:], copy=False) for x in arrays]
         except ValueError:
             for index in range(len(arrays[0])):
-                _for_each_batch(call, [x[index] for x in arrays], scale, causal)
+                _for_each_batch(call, [x[index % len(x)] for x in arrays], scale, causal)
             return
     _launch(call, arrays, scale, causal)
 

@@ -132,7 +132,9 @@ def _launch(
     tiling = choose_tiling(device, itemsize, pixels, groups, channels, filters)
     packed, biased = 2 * channels <= tiling.depth, bias is not None
     # Each pixel and weight is read many times, and matrix units starve unless they come as vectors.
-    wants_vectors = has_matrix_units(device, itemsize) and not packed and channels * itemsize % _VECTOR_BYTES == 0
+    wants_vectors = (
+        has_matrix_units(device, itemsize) and not packed and channels * itemsize % _VECTOR_BYTES == 0
+    )
     if wants_vectors and x.strides[3] != itemsize:
         x = x.copy()
     if weight.strides[3] != itemsize:
@@ -146,7 +148,12 @@ def _launch(
     )
     placing = rows.padding, cols.padding, rows.dilation, cols.dilation
     across = groups, -(-filters // tiling.filters)
-    if wants_vectors and rows.stride == cols.stride == 1 and device.target and device.target.architecture == 90:
+    if (
+        wants_vectors
+        and rows.stride == cols.stride == 1
+        and device.target
+        and device.target.architecture == 90
+    ):
         box, counts = choose_box(extents, tiling.pixels)
         convolve_boxes(*arrays, cols.taps, *placing, box, *tiling[1:], biased, blocks=(*counts, *across))
     else:

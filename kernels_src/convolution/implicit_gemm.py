@@ -83,7 +83,9 @@ def convolve(
     line, col = divmod(pixel, out.shape[2])
     image, row = divmod(line, out.shape[1])
     corner = image, row * stride_y - pad_top, col * stride_x - pad_left
-    acc = _convolved(x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, PACKED)
+    acc = _convolved(
+        x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, PACKED
+    )
     if BIASED:
         acc += tile.load(bias, (group, first), (1, FILTERS))
     tile.scatter(out, (image, row, col, group, first + tile.cols(FILTERS)), acc)
@@ -118,7 +120,9 @@ def convolve_boxes(
         row - pad_top + pixel // BOX[2] % BOX[1],
         col - pad_left + pixel % BOX[2],
     )
-    acc = _convolved(x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, False)
+    acc = _convolved(
+        x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, False
+    )
     if BIASED:
         acc += tile.load(bias, (group, first), (1, FILTERS))
     tile.store(out, (image, row, col, group, first), acc, (BOX[0], BOX[1], BOX[2], 1, FILTERS))
@@ -126,4 +130,6 @@ def convolve_boxes(
 
 conv2d_f32 = convolve.specialize(T=f32, PIXELS=128, FILTERS=64, DEPTH=8, THREADS=128)
 conv2d_f16 = convolve.specialize(T=f16, PIXELS=128, FILTERS=64, DEPTH=8, THREADS=128)
-conv2d_few_channels_f32 = convolve.specialize(T=f32, PIXELS=128, FILTERS=64, DEPTH=8, THREADS=128, PACKED=True)
+conv2d_few_channels_f32 = convolve.specialize(
+    T=f32, PIXELS=128, FILTERS=64, DEPTH=8, THREADS=128, PACKED=True
+)

@@ -23,7 +23,9 @@ def has_matrix_units(device: Any, itemsize: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def choose_tiling(device: Any, itemsize: int, pixels: int, groups: int, channels: int, filters: int) -> Tiling:
+def choose_tiling(
+    device: Any, itemsize: int, pixels: int, groups: int, channels: int, filters: int
+) -> Tiling:
     """`channels` and `filters` are those of one group."""
     target = device.target
     if target and target.cpu:
@@ -48,7 +50,9 @@ def choose_tiling(device: Any, itemsize: int, pixels: int, groups: int, channels
 def choose_box(extents: Box, pixels: int) -> tuple[Box, Box]:
     """The box of `pixels`, a power of 2, that covers these extents in the fewest blocks; and their counts."""
     sides = [1 << power for power in range(pixels.bit_length())]
-    boxes = [(pixels // (rows * cols), rows, cols) for rows in sides for cols in sides if rows * cols <= pixels]
+    boxes = [
+        (pixels // (rows * cols), rows, cols) for rows in sides for cols in sides if rows * cols <= pixels
+    ]
 
     def counts(box: Box) -> Box:
         images, rows, cols = (-(-extent // side) for extent, side in zip(extents, box, strict=True))

@@ -1,0 +1,136 @@
+"""Convolution, against PyTorch in f64. Inputs are small whole numbers, so sums are exact in any order."""
+
+import numpy as np
+import pytest
+from ops_support import BF16, each_float, exact, lacks, normal
+
+import fourfold as ff
+from fourfold import ops
+from fourfold.kernels_src.convolution import implicit_gemm
+
+torch = pytest.importorskip("torch")
+
+
+def whole(shape, dtype=np.float32):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def reference(x, w, bias=None, stride=1, sides=((0, 0), (0, 0)), dilation=1, groups=1):
+    padded = np.pad(exact(x), ((0, 0), (0, 0), *sides))
+    tensors = (a if a is None else torch.from_numpy(exact(a)) for a in (padded, w, bias))
+    return torch.nn.functional.conv2d(*tensors, stride, 0, dilation, groups).numpy().astype(x.dtype)
+
+
+def last(x):
+    return np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+
+
+def check(shape, kernel, dtype=np.float32, padding=0, sides=None, biased=True, layouts="both", **options):
+    x, w, bias = whole(shape, dtype), whole(kernel, dtype), whole(kernel[:1], dtype) if biased else None
+    expected = reference(x, w, bias, sides=sides or ((padding, padding),) * 2, **options)
+    found = ops.conv2d_nhwc(last(x), w.transpose(2, 3, 1, 0), bias, padding=padding, **options)
+    assert found.dtype == dtype
+    np.testing.assert_array_equal(exact(found), exact(last(expected)), strict=True)
+    if layouts == "both":
+        found = ops.conv2d(x, w, bias, padding=padding, **options)
+        np.testing.assert_array_equal(exact(found), exact(expected), strict=True)
+
+
+@each_float
+def test_each_type(device, dtype):
+    if not lacks(device, dtype):
+        check((2, 24, 7, 9), (40, 24, 3, 3), dtype, padding=1, layouts="last")
+
+
+@pytest.mark.parametrize("channels", [3, 19])
+def test_strides_padding_and_dilation(device, channels):
+    shape, kernel = (3, channels, 9, 11), (5, channels, 3, 2)
+    check(shape, kernel)
+    check(shape, kernel, stride=2, padding=3, dilation=2)
+    check(shape, kernel, stride=(1, 3), dilation=(3, 1), padding=(2, 0), sides=((2, 2), (0, 0)))
+    check(shape, kernel, padding=((0, 2), (1, 0)), sides=((0, 2), (1, 0)))
+    check(shape, kernel, padding="valid", sides=((0, 0), (0, 0)), stride=50)
+    check(shape, kernel, padding="same", sides=((1, 1), (0, 1)))
+    check(shape, kernel, padding="same", sides=((2, 2), (1, 1)), stride=2, dilation=2)
+    check(shape, (5, channels, 1, 1), padding="same", sides=((0, 0), (0, 0)), stride=4)
+    check(shape, (5, channels, 9, 11))
+
+
+def test_groups(device):
+    check((2, 38, 5, 5), (10, 19, 3, 3), groups=2, padding=1)
+    check((2, 7, 5, 5), (21, 1, 3, 3), groups=7, stride=2)
+    check((1, 1, 1, 1), (1, 1, 1, 1), biased=False, layouts="last")
+
+
+def test_an_infinity_reaches_only_its_own_windows_and_group(device):
+    x, w = whole((1, 6, 9, 11)), abs(whole((10, 3, 3, 2))) + 1
+    x[0, 0, 5, 4] = np.inf
+    bias = whole((10,))
+    np.testing.assert_array_equal(ops.conv2d(x, w, bias, groups=2), reference(x, w, bias, groups=2))
+
+
+def test_fractions_are_summed_in_f32(device):
+    x, w, bias = normal((2, 24, 7, 9)), normal((40, 24, 3, 3)), normal(40)
+    found = ops.conv2d_nhwc(last(x), w.transpose(2, 3, 1, 0), bias)
+    np.testing.assert_allclose(found, last(reference(x, w, bias)), atol=1e-4)
+
+
+def test_views_an_output_that_is_an_input_and_an_empty_batch(device):
+    x, w = whole((2, 5, 6, 14)), whole((5, 5, 3, 3))
+    view = ff.asarray(x)[:, :, ::-1, ::2]
+    assert ops.conv2d(view, w, padding=1, out=view) is view
+    np.testing.assert_array_equal(view.numpy(), reference(x[:, :, ::-1, ::2], w, sides=((1, 1), (1, 1))))
+    assert ops.conv2d(x[:0], w).shape == (0, 5, 4, 12)
+
+
+def test_boxes_and_the_exported_kernel(device):
+    x, w, bias = whole((3, 12, 5, 7)), whole((12, 12, 3, 2)), whole((12,))
+    expected = last(reference(x, w, bias, sides=((2, 2), (1, 0)), dilation=(2, 1)))
+    arrays = last(x)[:, :, :, None], w.transpose(2, 3, 1, 0).reshape(6, 12, 1, 12), bias[None]
+    boxed, exported = np.zeros((2, 3, 5, 7, 1, 12), np.float32)
+    implicit_gemm.convolve_boxes(*arrays, boxed, 2, 2, 1, 2, 1, (2, 2, 4), 8, 8, 16, blocks=(2, 3, 2, 1, 2))
+    implicit_gemm.conv2d_f32(*arrays, exported, 2, 1, 1, 2, 1, 2, 1, blocks=(1, 1, 1))
+    np.testing.assert_array_equal(boxed[:, :, :, 0], expected)
+    np.testing.assert_array_equal(exported[:, :, :, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((9, 72, 55, 53), (128, 72, 3, 3), {"padding": 1}),
+        ((16, 128, 14, 14), (264, 64, 3, 3), {"padding": 2, "dilation": 2, "groups": 2}),
+        ((5, 64, 7, 7), (48, 64, 1, 1), {"biased": False}),
+        ((4, 96, 29, 31), (72, 32, 3, 3), {"groups": 3}),
+        ((8, 64, 56, 56), (128, 64, 3, 3), {"stride": 2, "padding": 1}),
+        ((4, 3, 99, 99), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
+def test_large_tiles_on_a_gpu(device, dtype, shape, kernel, options):
+    if device.kind != "gpu":
+        pytest.skip("needs a GPU, for which these tiles are chosen")
+    check(shape, kernel, dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": whole((4, 5, 5))}, ValueError, "'x' must have 4 axes"),
+        ({"x": whole((1, 4, 5, 5), np.int32)}, TypeError, "'x' must hold"),
+        ({"x": whole((1, 3, 5, 5))}, ValueError, "'x' must have 4 channels"),
+        ({"x": whole((1, 4, 2, 5))}, ValueError, "reaches over 3 pixels, but 'x' has 2"),
+        ({"weight": whole((6, 4, 0, 3))}, ValueError, "only the batch may be empty, but 'weight'"),
+        ({"weight": whole((6, 4, 3, 3), np.float16)}, TypeError, "'weight' must hold f32"),
+        ({"weight": whole((6, 1, 3, 3)), "groups": 4}, ValueError, "must divide the 6 filters"),
+        ({"bias": whole((4,))}, ValueError, "'bias' must have shape"),
+        ({"groups": 0}, ValueError, "'groups' must be at least 1"),
+        ({"stride": 0}, ValueError, "'stride' must be from 1"),
+        ({"stride": 1.5}, TypeError, "'stride' must be an integer"),
+        ({"dilation": (1, 1, 1)}, ValueError, "'dilation' must be one value or a pair"),
+        ({"padding": -1}, ValueError, "'padding' must be from 0"),
+        ({"padding": "full"}, ValueError, "'padding' must be 'same', 'valid'"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with ff.device("interpreter"), pytest.raises(error, match=message):
+        ops.conv2d(**{"x": whole((1, 4, 5, 5)), "weight": whole((6, 4, 3, 3))} | change)
