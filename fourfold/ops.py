@@ -12,6 +12,12 @@ _FAMILIES = {
     ),
     "convolution.forward": ("conv2d", "conv2d_nhwc"),
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
+    "matmul.grouped": ("grouped_gemm_m", "grouped_linear_m"),
+    "matmul.products": (
+        *("matmul", "matmul_bt", "matmul_bias", "matmul_bias_activation", "matmul_bias_residual"),
+        *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
+    ),
+    "matmul.transposition": ("transpose",),
     "normalization.softmax": ("softmax",),
     "normalization.norms": ("rms_norm", "layer_norm"),
     "quantized.ggml": ("quantize", "dequantize"),
@@ -24,6 +30,9 @@ if TYPE_CHECKING:
     from .kernels_src.attention.forward import *  # noqa: F403
     from .kernels_src.convolution.forward import *  # noqa: F403
     from .kernels_src.elementwise.inplace import *  # noqa: F403
+    from .kernels_src.matmul.grouped import *  # noqa: F403
+    from .kernels_src.matmul.products import *  # noqa: F403
+    from .kernels_src.matmul.transposition import *  # noqa: F403
     from .kernels_src.normalization.norms import *  # noqa: F403
     from .kernels_src.normalization.softmax import *  # noqa: F403
     from .kernels_src.quantized.ggml import *  # noqa: F403
