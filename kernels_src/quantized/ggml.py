@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from fourfold import lang as ff
-from fourfold.lang import Array, Const, f16, f32, i32, u8, u32
+from fourfold.lang import Array, Const, f32, i32, u8, u32
 
 from ..arguments import row_length
 from .formats import BLOCK_BYTES, FLOATS, HEADER_BYTES, VALUES, blocks_in_row, format_name, value_at
@@ -61,8 +61,16 @@ def code_of(x: f32, least: f32, inverse: f32, FORMAT: Const[str]) -> i32:
 
 @ff.func
 def store_half(data: Array[u8], block: i32, start: i32, value: f32) -> None:
-    bits = ff.bitcast(f16(value), ff.u16)
-    data[block, start], data[block, start + 1] = bits, bits >> 8
+    """The bytes of the nearest f16."""
+    size = magnitude(value)
+    if size > _INFINITY:
+        bits = u32(0x7E00)
+    elif abs(value) < 2.0**-14:
+        bits = u32(round(abs(value) * 2.0**24))
+    else:
+        bits = min(size - (127 - 15 << 23) + 0xFFF + (size >> 13 & 1) >> 13, 0x7C00)
+    bits |= ff.bitcast(value, u32) >> 31 << 15
+    data[block, start], data[block, start + 1] = i32(bits), i32(bits >> 8)
 
 
 @ff.kernel

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from fourfold import lang as ff
-from fourfold.lang import Array, Const, f32, i32, tile, u8, u32
+from fourfold.lang import Array, Const, f16, f32, i32, tile, u8, u32
 
 from ..arguments import as_rows, row_length
 from .formats import BLOCK_BYTES, FLOATS, VALUES, blocks_in_row, format_name, value_at
@@ -22,36 +22,15 @@ _CODE_BIAS = {"Q4_0": 8, "Q4_1": 0, "Q8_0": 128}
 
 
 @ff.func
-def word_at(weights: Any, row: i32, start: i32, COUNT: Const[int] = 4) -> u32:
-    """`COUNT` bytes from `start`, in an array of bytes."""
+def word_at(weights: Any, row: i32, index: i32) -> u32:
+    """Past the row's end it gives some other bits of the row."""
+    last = weights.shape[1] - 1
+    if weights.dtype is u32:
+        return weights[row, min(index, last)]
     word = u32(0)
-    for k in ff.unroll(range(COUNT)):
-        word |= u32(weights[row, start + k]) << 8 * k
+    for byte in ff.unroll(range(4)):
+        word |= u32(weights[row, min(4 * index + byte, last)]) << 8 * byte
     return word
-
-
-@ff.func
-def read_block(weights: Any, row: i32, block: i32, codes: Any, FORMAT: Const[str]) -> u32:
-    """Fill `codes` with a block's words, and return its header.
-
-    Where blocks take an odd number of half words, the codes of every other one start in mid-word. They are
-    not shifted into line: their first two bytes come last instead.
-    """
-    COUNT = _CODE_BITS[FORMAT]
-    if weights.dtype is u8:
-        start = block * BLOCK_BYTES[FORMAT]
-        for k in ff.unroll(range(COUNT)):
-            codes[k] = word_at(weights, row, start + BLOCK_BYTES[FORMAT] - 4 * (COUNT - k))
-        return word_at(weights, row, start)
-    first = block * (BLOCK_BYTES[FORMAT] // 2) // 2
-    header = weights[row, first]
-    for k in ff.unroll(range(COUNT)):
-        codes[k] = weights[row, first + 1 + k]
-    if FORMAT != "Q4_1":
-        shared = u32(0xFFFF0000) if block % 2 == 0 else u32(0)
-        codes[COUNT - 1] = codes[COUNT - 1] & ~shared | header & shared
-        header >>= u32(16 * (block % 2))
-    return header
 
 
 @ff.func
@@ -64,55 +43,96 @@ def code_in(word: u32, FIELD: Const[int], unit: u32, FORMAT: Const[str]) -> f32:
     return biased - (2.0 ** (23 - SHIFT) + _CODE_BIAS[FORMAT])
 
 
+@ff.func
+def is_turned(FORMAT: Const[str]) -> bool:
+    """Whether the codes of this thread's block start in mid-word. If so, their first two bytes go last."""
+    return FORMAT != "Q4_1" and ff.thread_id() % 2 == 0
+
+
+@ff.func
+def dot_block(staged: Any, row: i32, values: Any, total_x: f32, unit: u32, FORMAT: Const[str]) -> f32:
+    """This thread's block of a staged row, times `values`, which are in the order of its codes."""
+    WORDS, FIELDS = _CODE_BITS[FORMAT], 32 // _CODE_BITS[FORMAT]
+    first = ff.thread_id() * BLOCK_BYTES[FORMAT] // 4
+    header, total = staged[row, first], 0.0
+    for w in ff.unroll(range(WORDS)):
+        word = staged[row, first + 1 + w]
+        if w == WORDS - 1:
+            from_header = u32(0xFFFF0000) if is_turned(FORMAT) else u32(0)
+            word = word & ~from_header | header & from_header
+        for field in ff.unroll(range(FIELDS)):
+            total += code_in(word, field, unit, FORMAT) * values[w * FIELDS + field]
+    if FORMAT == "Q4_1":
+        return ff.bitcast(header, f16) * total + ff.bitcast(header >> 16, f16) * total_x
+    return ff.bitcast(header >> u32(16 * (ff.thread_id() % 2)), f16) * total
+
+
+@ff.func
+def sum_rows(totals: Any, scratch: Any, ROWS: Const[int], THREADS: Const[int]) -> f32:
+    """Gives thread r the block's sum of totals[r], in far fewer steps than `block_sum` for each."""
+    SHARE, thread = THREADS // ROWS, ff.thread_id()
+    for r in ff.unroll(range(ROWS)):
+        scratch[r, thread] = totals[r]
+    ff.barrier()
+    row, lane, total = thread // SHARE, thread % SHARE, 0.0
+    for k in ff.unroll(range(ROWS)):
+        # Each row starts at another bank.
+        total += scratch[row, (k + row) % ROWS * SHARE + lane]
+    scratch[ROWS, lane * ROWS + row] = total
+    ff.barrier()
+    total = 0.0
+    if thread < ROWS:
+        for k in ff.unroll(range(SHARE)):
+            total += scratch[ROWS, k * ROWS + thread]
+    return total
+
+
 @ff.kernel(block="THREADS")
 def matvec_blocks(
-    x: Array[T], weights: Array[W], out: Array[T], FORMAT: Const[str], ROWS: Const[int], THREADS: Const[int]
+    x: Array[T],
+    weights: Array[W],
+    out: Array[T],
+    FORMAT: Const[str],
+    WHOLE: Const[bool],
+    ROWS: Const[int],
+    THREADS: Const[int],
 ) -> None:
-    """out[item] = weights @ x[item]. Launch with blocks=(ceil(rows / ROWS), batch).
+    """out[item] = weights @ x[item]. Launch with blocks=(ceil(rows / ROWS), batch); 8 divides ROWS.
 
-    `weights` is bytes or, if its rows are whole words, u32. A thread keeps 32 values of `x` for all its rows.
+    `weights` is bytes, or u32; `WHOLE` says that it is u32 in rows of whole 16-byte vectors. They pass through shared
+    memory so that the loads are wide. Each thread then takes the same block of every row.
     """
-    top, item = ff.block_id(0) * ROWS, ff.block_id(1)
-    WORDS, FIELDS = _CODE_BITS[FORMAT], 32 // _CODE_BITS[FORMAT]
-    # The bits of 2^23. Seen as a constant, it would cost an instruction for each weight.
-    unit = u32(0x4B000000) | u32(ff.grid_size(0)) >> 31
-    totals = ff.local(f32, ROWS)
-    for block in range(ff.thread_id(), x.shape[1] // VALUES, THREADS):
-        plain, values, codes = ff.local(f32, VALUES), ff.local(f32, VALUES), ff.local(u32, WORDS)
-        total_x = 0.0
+    top, item, thread = ff.block_id(0) * ROWS, ff.block_id(1), ff.thread_id()
+    BYTES, VECTORS = 4 * _CODE_BITS[FORMAT], THREADS * BLOCK_BYTES[FORMAT] // 16
+    blocks, last_row = x.shape[1] // VALUES, weights.shape[0] - 1
+    # Always the bits of 2^23. Seen as a constant, it would cost an instruction for each weight.
+    unit = u32(max(last_row, 0x4B000000))
+    staged, totals = ff.shared(u32, (ROWS, 4 * VECTORS)), ff.local(f32, ROWS)
+    plain, values = ff.local(f32, VALUES), ff.local(f32, VALUES)
+    for part in range((blocks + THREADS - 1) // THREADS):
+        ff.barrier()
+        block, total_x = part * THREADS + thread, 0.0
+        for turn in ff.unroll(range(ROWS * VECTORS // THREADS)):
+            r, vector = divmod(turn * THREADS + thread, VECTORS)
+            row, first = min(top + r, last_row), part * VECTORS + vector
+            start = 4 * (min(first, weights.shape[1] // 4 - 1) if WHOLE else first)
+            for k in ff.unroll(range(4)):
+                staged[r, 4 * vector + k] = (
+                    weights[row, start + k] if WHOLE else word_at(weights, row, start + k)
+                )
         for k in ff.unroll(range(VALUES)):
-            plain[k] = x[item, block * VALUES + k]
+            plain[k] = x[item, min(block, blocks - 1) * VALUES + k]
             total_x += plain[k]
-        is_turned = weights.dtype is u32 and FORMAT != "Q4_1" and block % 2 == 0
         for k in ff.unroll(range(VALUES)):
-            BYTE, HIGH = k * 4 // FIELDS, k % (FIELDS // 4) * 16
-            values[k] = plain[(BYTE + 2) % (4 * WORDS) + HIGH] if is_turned else plain[BYTE + HIGH]
-        for r in ff.unroll(range(ROWS)):
-            header = read_block(weights, min(top + r, weights.shape[0] - 1), block, codes, FORMAT)
-            total = 0.0
-            for k in ff.unroll(range(VALUES)):
-                total += code_in(codes[k // FIELDS], k % FIELDS, unit, FORMAT) * values[k]
-            totals[r] += ff.bitcast(header, ff.f16) * total
-            if FORMAT == "Q4_1":
-                totals[r] += ff.bitcast(header >> 16, ff.f16) * total_x
-    partials = ff.shared(f32, (ROWS, THREADS))
-    for r in ff.unroll(range(ROWS)):
-        partials[r, ff.thread_id()] = totals[r]
-    ff.barrier()
-    # One pass through shared memory is far fewer steps than a block's sum for each row.
-    SHARE = THREADS // ROWS
-    own, lane = ff.thread_id() // SHARE, ff.thread_id() % SHARE
-    total = 0.0
-    for k in ff.unroll(range(ROWS)):
-        total += partials[own, (k + own) % ROWS * SHARE + lane]
-    sums = ff.shared(f32, (SHARE, ROWS))
-    sums[lane, own] = total
-    ff.barrier()
-    if ff.thread_id() < min(ROWS, weights.shape[0] - top):
-        total = 0.0
-        for k in ff.unroll(range(SHARE)):
-            total += sums[k, ff.thread_id()]
-        out[item, top + ff.thread_id()] = total
+            BYTE, HIGH = k * BYTES // VALUES, k % (VALUES // BYTES) * 16
+            values[k] = plain[(BYTE + 2) % BYTES + HIGH] if is_turned(FORMAT) else plain[BYTE + HIGH]
+        ff.barrier()
+        if block < blocks:
+            for r in ff.unroll(range(ROWS)):
+                totals[r] += dot_block(staged, r, values, total_x, unit, FORMAT)
+    total = sum_rows(totals, ff.shared(f32, (ROWS + 1, THREADS)), ROWS, THREADS)
+    if thread < ROWS and top + thread <= last_row:
+        out[item, top + thread] = total
 
 
 @ff.kernel(block="THREADS")
@@ -139,7 +159,7 @@ def matmul_blocks(
     tile.store(out, (item, row), acc)
 
 
-matvec_q4_0_f32 = matvec_blocks.specialize(T=f32, W=u32, FORMAT="Q4_0", ROWS=4, THREADS=64)
+matvec_q4_0_f32 = matvec_blocks.specialize(T=f32, W=u32, FORMAT="Q4_0", WHOLE=False, ROWS=8, THREADS=64)
 matmul_q4_0_f32 = matmul_blocks.specialize(T=f32, FORMAT="Q4_0", BM=32, BN=32, BK=16, THREADS=64)
 
 
@@ -165,8 +185,11 @@ def quantized_matmul(x: Any, weights: Any, format: Any, *, out: Any = None) -> A
 def _multiply(x: ff.DeviceArray, weights: ff.DeviceArray, out: ff.DeviceArray, format: str) -> None:
     (batch, rows), device = out.shape, out.device
     if batch <= _MAX_VECTORS:
-        together, threads = (8, 128) if device.kind == "gpu" else (2, 16)
-        matvec_blocks(x, _as_words(weights), out, format, together, threads, blocks=(-(-rows // together), batch))
+        words, blocks = _as_words(weights), x.shape[1] // VALUES
+        is_roomy = device.kind == "gpu" and device.limits.max_shared_bytes >= 40 * 1024
+        threads = 32 if blocks <= 32 or not is_roomy else 64 if blocks <= 64 else 128
+        is_whole = words is not weights and words.shape[1] % 4 == 0
+        matvec_blocks(x, words, out, format, is_whole, 8, threads, blocks=(-(-rows // 8), batch))
         return
     if has_matrix_units(device) and x.dtype.itemsize == 2:
         sizes = (64, 64, 64, 128) if batch <= 64 else (256, 64, 64, 256)

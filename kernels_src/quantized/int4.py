@@ -186,7 +186,9 @@ def i4x8_batched_matmul_f32_scaled(
         result = call.output((batch, rows), _F32)
     if batch <= _MAX_VECTORS or not 0 < cols <= _MAX_TILED_COLS:
         block = 32 if words <= _LONG_ROW else 256
-        matmul_words(weights, activations, row_scales, batch_scales, result, cols, block, blocks=(rows, batch))
+        matmul_words(
+            weights, activations, row_scales, batch_scales, result, cols, block, blocks=(rows, batch)
+        )
     elif rows:
         planes, sizes = call.empty((2, batch, words), _U32), _tile_sizes(call.device, batch)
         split_i4x8(activations, planes, cols, threads=(batch, words))

@@ -1,4 +1,4 @@
-"""The INT4 matrix product at batch 1, as a language model runs it for each token."""
+"""The INT4 matrix product at batch 1, as a language model runs it for each token, and at batch 256."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .. import inputs
 from ..harness import Bench, Case
 from ..results import Row, check
 
-_ROWS, _COLS = 14336, 4096
+_ROWS, _COLS, _BATCH = 14336, 4096, 256
 # PyTorch scales groups of weights. Its largest group is nearest to our one scale a row, and reads least.
 _TORCH_GROUP = 256
 _TORCH_INNER_K_TILES = 8
@@ -76,4 +76,37 @@ def _matmul(bench: Bench) -> Iterator[Row]:
     yield row(bench.copy_peer(traffic))
 
 
-CASES = [Case("int4 matmul", _matmul)]
+def _batched_matmul(bench: Bench) -> Iterator[Row]:
+    rows, batch = (_ROWS, _BATCH) if bench.device.kind == "gpu" else (128, 32)
+    weights = inputs.tiled(_words, (rows, _COLS // 8))
+    random = np.random.default_rng(1)
+    activations = _words(random, batch * _COLS // 8).reshape(batch, -1)
+    scales = [random.uniform(0.5, 1.5, count).astype(np.float32) for count in (rows, batch)]
+    sample = inputs.sample_of(rows)
+    sums = _unpack(inputs.take(weights, sample)).astype(float) @ _unpack(activations).T
+
+    def launch(weights: Any, activations: Any, row_scales: Any, batch_scales: Any, out: Any) -> None:
+        ops.i4x8_batched_matmul_f32_scaled(
+            weights, activations, row_scales, batch_scales, batch, rows, _COLS, out
+        )
+
+    def with_torch(torch: Any) -> float:
+        def multiply(x: Any, dense: Any, out: Any) -> None:
+            torch.matmul(x, dense.T, out=out)
+
+        x, words = bench.tensors(_unpack(activations), weights.view(np.int32))
+        dense = torch.stack([words << shift >> 28 for shift in range(28, -1, -4)], -1).flatten(1).bfloat16()
+        tensors = x.bfloat16(), dense, dense.new_empty((batch, rows))
+        multiply(*tensors)
+        check(inputs.take(tensors[-1].T.float(), sample), sums, 0.01, 0.01 * float(sums.std()))
+        return bench.time_torch(multiply, tensors)
+
+    arrays = [*bench.upload(weights, activations, *scales), ff.zeros((batch, rows), ff.f32)]
+    launch(*arrays)
+    scaled = sums * inputs.take(scales[0], sample)[:, None] * scales[1]
+    check(inputs.take(arrays[-1].numpy().T, sample), scaled, 3e-7)
+    peer = bench.torch_peer("int4 as bf16", with_torch) if bench.device.kind == "gpu" else None
+    yield Row(bench.time(launch, arrays), 0, peer, bench.speed_target(1.0), work=f"{batch}x{rows}x{_COLS}")
+
+
+CASES = [Case("int4 matmul", _matmul), Case("int4 batched matmul", _batched_matmul)]
