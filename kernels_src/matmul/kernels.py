@@ -141,7 +141,7 @@ def fused_product(
     ACTIVATION: Const[str],
     RESIDUAL: Const[bool],
 ) -> None:
-    """out = activation(a @ b + bias), plus `residual` if it is read. Launch a block for each tile of `out`."""
+    """out = activation(a @ b + bias), plus `residual` if asked. Launch a block for each tile of `out`."""
     batch, row, col = _block_corner(out, BATCH_AXES, TILE)
     a_start, b_start = (_broadcast(batch, a), row), (_broadcast(batch, b), col)
     total, rows, cols = multiply_tile(a, b, a_start, b_start, TILE, FLIPS)

@@ -1,11 +1,12 @@
 """Everything that is measured. A family of ops adds a module with its `CASES` here."""
 
-from . import attention, convolution, exported, ggml, graphs, inplace, int4, normalization, overhead
+from . import attention, convolution, exported, ggml, graphs, inplace, int4, matmul, normalization, overhead
 
 CASES = [
     *inplace.CASES,
     *normalization.CASES,
     *int4.CASES,
+    *matmul.CASES,
     *ggml.CASES,
     *attention.CASES,
     *convolution.CASES,
