@@ -17,12 +17,15 @@ from .lang import bool as bool
 from .lang import capture as capture
 from .lang import device as device
 from .lang import devices as devices
+from .lang import elementwise as elementwise
 from .lang import empty as empty
 from .lang import func as func
 from .lang import grad as grad
 from .lang import kernel as kernel
 from .lang import profile as profile
+from .lang import reduction as reduction
 from .lang import scalar as scalar
+from .lang import scan as scan
 from .lang import synchronize as synchronize
 from .lang import tile as tile
 from .lang import vector as vector
@@ -35,6 +38,7 @@ else:
     __all__ = [
         *(name for name in _language.__all__ if name not in ("abs", "max", "min", "pow", "round")),
         *"Array Const CompileError DeviceArray DeviceError Kernel RaceError asarray device devices".split(),  # noqa: SIM905
+        *("elementwise", "reduction", "scan"),
         *"empty func grad kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
         *("capture", "profile", "scalar"),
     ]

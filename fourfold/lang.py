@@ -23,6 +23,10 @@ from .runtime.discovery import devices as devices
 from .runtime.discovery import synchronize as synchronize
 from .runtime.errors import DeviceError as DeviceError
 from .runtime.errors import RaceError as RaceError
+from .runtime.fusion.elementwise import Elementwise as Elementwise
+from .runtime.fusion.elementwise import elementwise as elementwise
+from .runtime.fusion.reduction import reduction as reduction
+from .runtime.fusion.reduction import scan as scan
 from .runtime.graphs import capture as capture
 from .runtime.interop import asarray as asarray
 from .runtime.kernel import Kernel as Kernel

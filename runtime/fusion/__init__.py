@@ -1,0 +1,1 @@
+"""Ops that are made from scalar functions: elementwise, reductions and scans."""

@@ -1,0 +1,306 @@
+"""The gradients of an elementwise function, in one kernel.
+
+The gradient of a broadcast argument is a sum. Each thread walks along one of the summed axes and adds up in
+registers, so that only a small array of partial sums is left for a reduction.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from ...dsl.definitions import Func, Parameter, func, grad
+from ...dsl.errors import NOWHERE
+from ...dsl.types import TYPE_OF_DTYPE, Type
+from ..array import DeviceArray
+from ..kernel import Kernel
+from ..spec import Shape, Spec
+from . import axes as geometry
+from . import stages
+from .axes import Axis
+from .binding import Argument, Inputs, array_of, call_text, is_array
+from .folding import Fold, Recipe
+from .op import Dispatcher, Plan, Request, Run, allocate, dense, kernel_inputs, viewed
+from .writer import Writer, subscript
+
+if TYPE_CHECKING:
+    from .elementwise import Elementwise, Typed
+
+# The steps of a thread's walk. More make the partial sums smaller, and fewer leave more threads.
+_MAX_STEPS = 32
+_MIN_STEPS = 4
+_ENOUGH_THREADS = {"gpu": 2**18, "cpu": 2**10}
+# Runs that a thread takes in each step, where a sum along the last axis can't use the walk.
+_SEGMENTS = 4
+
+
+@dataclass(frozen=True)
+class _Form:
+    """All that a kernel's text depends on, but for types."""
+
+    rank: int
+    # The axes of each broadcast argument, and then of each result's gradient.
+    input_axes: tuple[tuple[int, ...], ...]
+    # For each gradient: the position of its argument, and the axes that it is not summed along.
+    gradients: tuple[tuple[int, tuple[int, ...]], ...]
+    # The axis that a thread walks along, if any gradient is summed.
+    walked: int | None = None
+    # In each step a thread takes `segments` runs, each of `lanes` consecutive elements.
+    lanes: int = 1
+    segments: int = 1
+
+    def is_summed(self, kept: tuple[int, ...]) -> bool:
+        return len(kept) < self.rank
+
+
+@func
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@functools.cache
+def _sum_of(element: Type) -> Fold:
+    recipe = Recipe("partial_sums", _add, commutative=True)
+    return Fold(recipe, (Argument(recipe.map.source.parameters[0], "each", element),))
+
+
+class Backward:
+    def __init__(self, op: Elementwise) -> None:
+        self._op, self._name = op, f"{op.__name__}.backward"
+        self._dispatchers: dict[int, Dispatcher] = {}
+
+    def __call__(
+        self, grad_outputs: Any, args: Sequence[Any], wanted: Sequence[bool] | None
+    ) -> tuple[Any, ...]:
+        grads = grad_outputs if isinstance(grad_outputs, tuple | list) else (grad_outputs,)
+        parameters = self._op.source.parameters
+        if len(args) != len(parameters) or (wanted is not None and len(wanted) != len(args)):
+            raise TypeError(f"{self._name}: give all {len(parameters)} arguments of the function")
+        if len(grads) not in self._dispatchers:
+            fresh = Writer("", (each.name for each in parameters)).fresh
+            extra = [Parameter(fresh("grad_output"), "value", None, None, NOWHERE) for _ in grads]
+            self._dispatchers[len(grads)] = Dispatcher(self._name, (*parameters, *extra), self._plan)
+        chosen = tuple(
+            [k for k, value in enumerate(args) if (wanted is None or wanted[k]) and _holds_floats(value)]
+        )
+        found = iter(self._dispatchers[len(grads)]((*args, *grads), chosen))
+        return tuple([next(found) if k in chosen else None for k in range(len(args))])
+
+    def _plan(self, request: Request) -> Plan:
+        count, chosen = len(self._op.source.parameters), request.options
+        arguments, grads = request.arguments[:count], request.arguments[count:]
+        typed = self._op.typed(arguments)
+        own = {each.name: request.specs[each.name] for each in arguments if each.kind == "each"}
+        shape = geometry.common_shape(self._name, {name: spec.shape for name, spec in own.items()})
+        self._check(typed, grads, request.specs, shape)
+        if table := next((arguments[k].name for k in chosen if arguments[k].kind == "table"), None):
+            raise TypeError(
+                f"{self._name}: '{table}' is indexed by the function, so its gradient needs kernel.backward; "
+                "leave it out with gradients(..., wanted=...)"
+            )
+        results = tuple(
+            dense(request.device, arguments[k].type, own[arguments[k].name].shape) for k in chosen
+        )
+
+        def prepare(results: Sequence[Spec]) -> Run:
+            if not math.prod(shape) or not any(
+                _counts(*pair) for pair in zip(grads, typed.results, strict=True)
+            ):
+                return _clear
+            return _prepare(typed, request, shape, results)
+
+        return Plan(results, prepare, typed.watches, is_single=False)
+
+    def _check(self, typed: Typed, grads: Sequence[Argument], specs: dict[str, Spec], shape: Shape) -> None:
+        if len(grads) != len(typed.results):
+            raise ValueError(
+                f"{self._name}: give a gradient, or None, for each of {len(typed.results)} results"
+            )
+        for given, result in zip(grads, typed.results, strict=True):
+            if given.kind == "each" and (found := specs[given.name].shape) != shape:
+                raise ValueError(f"{self._name}: a result's gradient must have shape {shape}, not {found}")
+            if given.kind == "each" and result.is_float and given.type.computed is not result.computed:
+                raise TypeError(f"{self._name}: a result's gradient must hold {result}, not {given.type}")
+
+
+def _holds_floats(value: Any) -> bool:
+    if type(value) is not DeviceArray and not is_array(value):
+        return False
+    element = TYPE_OF_DTYPE.get(value.dtype)
+    return element.is_float if element else bool(getattr(value.dtype, "is_floating_point", False))
+
+
+def _counts(given: Argument, result: Type) -> bool:
+    return given.kind != "const" and result.is_float
+
+
+def _clear(values: Sequence[Any], results: Sequence[DeviceArray]) -> None:
+    for result in results:
+        result[...] = 0
+
+
+def _prepare(typed: Typed, request: Request, shape: Shape, results: Sequence[Spec]) -> Run:
+    specs = list(request.specs.values())
+    single = Axis(1, (0,) * len(specs) + (1,) * len(results))
+    axes = geometry.merged(geometry.axes_of(shape, [*specs, *results])) or [single]
+    geometry.check_rank(typed.op.__name__, len(axes))
+    views = [geometry.view_along(spec, axes, k) for k, spec in enumerate((*specs, *results))]
+    kept = [geometry.varying(axes, k) for k in range(len(views))]
+    form = _Form(
+        len(axes), tuple(kept[: len(specs)]), tuple(zip(request.options, kept[len(specs) :], strict=True))
+    )
+    grid = [axis.extent for axis in axes]
+    if any(map(form.is_summed, kept[len(specs) :])):
+        full = [spec for spec, own in zip(views, kept, strict=True) if len(own) == len(axes)]
+        form, grid = _with_walk(form, grid, full or views, request.device.kind)
+    grads = request.arguments[len(typed.arguments) :]
+    key = "backward", form, tuple(each.key for each in grads)
+    if key not in typed.kernels:
+        typed.kernels[key] = _write(typed, grads, form)
+    launch, inputs, threads = typed.kernels[key]._call, kernel_inputs(request.arguments, views), tuple(grid)
+    extents = [axis.extent for axis in axes]
+    outs, sums = views[len(specs) :], {}
+    for k, (_, own) in enumerate(form.gradients):
+        if form.is_summed(own):
+            partial_shape = tuple(extents[a] if a in own else grid[a] for a in range(form.rank))
+            partial = dense(request.device, TYPE_OF_DTYPE[outs[k].dtype].computed, partial_shape)
+            steps = (axis.strides[len(specs) + k] for axis in axes)
+            left = [
+                Axis(n, (stride, 0, step))
+                for n, stride, step in zip(partial_shape, partial.strides, steps, strict=True)
+            ]
+            sums[k] = (
+                partial,
+                stages.reduce(_sum_of(TYPE_OF_DTYPE[partial.dtype]), [partial], left, [outs[k]], 0, False),
+            )
+    walk = (
+        []
+        if form.walked is None
+        else [extents[form.walked] // (form.lanes if form.walked == form.rank - 1 else 1)]
+    )
+
+    def run(values: Sequence[Any], arrays: Sequence[DeviceArray]) -> None:
+        targets = list(map(viewed, arrays, outs))
+        written = [allocate(sums[k][0]) if k in sums else target for k, target in enumerate(targets)]
+        launch(*inputs(values), *written, *walk, threads=threads)
+        for k, (_, add_up) in sums.items():
+            add_up((written[k],), (targets[k],))
+
+    return run
+
+
+def _with_walk(
+    form: _Form, extents: list[int], largest: Sequence[Spec], kind: str
+) -> tuple[_Form, list[int]]:
+    """The form and the grid that leave the least in partial sums."""
+    last = form.rank - 1
+    widest = 16 // min(max(spec.dtype.itemsize for spec in largest), 8)
+    lanes = math.gcd(extents[last], widest)
+    runs = [*extents[:last], extents[last] // lanes]
+    steps = min(max(math.prod(runs) // _ENOUGH_THREADS[kind], _MIN_STEPS), _MAX_STEPS)
+    summed = [kept for _, kept in form.gradients if form.is_summed(kept)]
+
+    def grid_for(walked: int) -> list[int]:
+        # A GPU reads whole cache lines only if enough neighbouring threads share a row.
+        least = min(runs[last], 8) if walked == last else 1
+        return [max(least, -(-extent // steps)) if a == walked else extent for a, extent in enumerate(runs)]
+
+    def partial_size(walked: int) -> int:
+        grid = grid_for(walked)
+        return sum(
+            math.prod(extents[a] if a in kept else grid[a] for a in range(form.rank)) for kept in summed
+        )
+
+    walked = min(range(form.rank), key=partial_size)
+    grid, segments = grid_for(walked), 1
+    is_left_out = walked != last and any(last not in kept and walked in kept for kept in summed)
+    if is_left_out and grid[last] % _SEGMENTS == 0 and grid[last] >= 8 * _SEGMENTS:
+        grid[last], segments = grid[last] // _SEGMENTS, _SEGMENTS
+    return replace(form, walked=walked, lanes=lanes, segments=segments), grid
+
+
+def _derivative(typed: Typed, grads: Sequence[Argument], positions: Sequence[int]) -> Func[..., Any]:
+    """A function of the arguments and of the results' gradients, that gives a tuple of gradients."""
+
+    passed = [each for each in (*typed.arguments, *grads) if each.kind != "const"]
+    writer = Writer(f"{typed.op.__name__}_weighted", (each.name for each in passed))
+    for each in passed:
+        writer.parameter(each.name)
+    values = [a.text(writer) for a in typed.arguments]
+    result = writer.let("result", call_text(writer, typed.op, values))
+    triples = zip(grads, typed.results, typed.paths, strict=True)
+    writer.line(
+        "return " + " + ".join(f"{g.name} * {result}{path}" for g, t, path in triples if _counts(g, t))
+    )
+    numbers = tuple(passed.index(typed.arguments[position]) for position in positions)
+    return grad(func(writer.function()), argnum=numbers)
+
+
+def _write(typed: Typed, grads: Sequence[Argument], form: _Form) -> Kernel:
+    arguments = (*typed.arguments, *grads)
+    writer = Writer(f"{typed.op.__name__}_backward", (a.name for a in arguments if a.kind != "const"))
+    inputs, last = Inputs(writer, arguments), form.rank - 1
+    derivative = writer.outside("derivative", _derivative(typed, grads, [k for k, _ in form.gradients]))
+    outs = []
+    for position, kept in form.gradients:
+        element = arguments[position].type
+        stored = element.computed if form.is_summed(kept) else element
+        outs.append(writer.parameter(writer.fresh(f"d{arguments[position].name}"), array_of(stored)))
+    ids = [writer.let("ijklmnpq"[axis], f"{writer.ff}.global_id({axis})") for axis in range(form.rank)]
+
+    def places(at: Sequence[str]) -> list[list[str]]:
+        """The indices of each element that a thread takes in one step."""
+        if form.walked is None:
+            return [list(at)]
+        runs = [
+            f"({at[last]} + {k} * {writer.ff}.grid_size({last}))" if k else at[last]
+            for k in range(form.segments)
+        ]
+        pairs = itertools.product(runs, range(form.lanes))
+        return [[*at[:last], f"{run} * {form.lanes} + {lane}"] for run, lane in pairs]
+
+    def cells(at: Sequence[str], kept: tuple[int, ...]) -> dict[tuple[str, ...], list[int]]:
+        """For each element of a gradient that a step adds to, which of the step's places do."""
+        found: dict[tuple[str, ...], list[int]] = {}
+        for k, place in enumerate(places(at)):
+            found.setdefault(tuple(place[a] if a in kept else ids[a] for a in range(form.rank)), []).append(k)
+        return found
+
+    def step(at: Sequence[str], totals: dict[tuple[int, tuple[str, ...]], str]) -> None:
+        # All loads come first, so that nothing keeps them from merging into vectors.
+        loaded = [
+            [
+                text
+                for a, text in zip(arguments, inputs.loaded(form.input_axes, place), strict=True)
+                if a.kind != "const"
+            ]
+            for place in places(at)
+        ]
+        slopes = [writer.let("slopes", f"{derivative}({', '.join(values)})") for values in loaded]
+        for k, (_, kept) in enumerate(form.gradients):
+            for cell, members in cells(at, kept).items():
+                value = " + ".join(f"{slopes[member]}[{k}]" for member in members)
+                total = totals.get((k, cell))
+                writer.line(f"{total} += {value}" if total else f"{subscript(outs[k], cell)} = {value}")
+
+    if form.walked is None:
+        step(ids, {})
+        return writer.kernel(fast_math=typed.op.fast_math)
+    stop, position = writer.parameter(writer.fresh("stop"), int), writer.fresh("position")
+    totals = {
+        (k, cell): writer.let("total", "0.0")
+        for k, (_, kept) in enumerate(form.gradients)
+        if form.walked not in kept
+        for cell in cells(ids, kept)
+    }
+    with writer.block(
+        f"for {position} in range({ids[form.walked]}, {stop}, {writer.ff}.grid_size({form.walked}))"
+    ):
+        step([position if axis == form.walked else each for axis, each in enumerate(ids)], totals)
+    for (k, cell), total in totals.items():
+        writer.line(f"{subscript(outs[k], cell)} = {total}")
+    return writer.kernel(fast_math=typed.op.fast_math)

@@ -1,0 +1,175 @@
+"""`@ff.elementwise`: a scalar function as an op on arrays, in one kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from ...dsl.definitions import Func
+from ...dsl.types import TYPE_OF_DTYPE, Type
+from ..array import DeviceArray
+from ..kernel import Kernel
+from ..spec import Spec
+from . import axes as geometry
+from .binding import (
+    Argument,
+    Inputs,
+    Probe,
+    are_current,
+    array_of,
+    binder,
+    call_text,
+    classify_types,
+    is_array,
+    paths_of,
+    stored_types,
+)
+from .op import Dispatcher, Plan, Request, Run, dense, kernel_inputs, viewed
+from .writer import Writer, subscript
+
+AxesOfEach = tuple[tuple[int, ...], ...]
+
+
+class Typed:
+    """The function for given types and constants, and its kernels for each way of broadcasting."""
+
+    def __init__(self, op: Elementwise, arguments: tuple[Argument, ...]) -> None:
+        self.op, self.arguments = op, arguments
+        probe = Probe()
+        result = probe.call(op, [probe.argument(each) for each in arguments])
+        self.paths, self.watches = paths_of(result), probe.watches
+        self.results = stored_types(probe.types(result), op.source.returns, arguments)
+        self.kernels: dict[Hashable, Kernel] = {}
+
+    def writer(self, suffix: str = "") -> Writer:
+        return Writer(
+            self.op.__name__ + suffix, (each.name for each in self.arguments if each.kind != "const")
+        )
+
+    def kernel(self, rank: int, axes_of_each: AxesOfEach, results: tuple[Type, ...]) -> Kernel:
+        key = rank, axes_of_each, results
+        if key not in self.kernels:
+            self.kernels[key] = self.write(*key)
+        return self.kernels[key]
+
+    def write(self, rank: int, axes_of_each: AxesOfEach, results: tuple[Type, ...]) -> Kernel:
+        """Each thread takes one element. The compiler widens that to vectors."""
+        writer = self.writer()
+        inputs = Inputs(writer, self.arguments)
+        outs = [writer.parameter(writer.fresh("out"), array_of(each)) for each in results]
+        indices = [writer.let("ijklmnpq"[axis], f"{writer.ff}.global_id({axis})") for axis in range(rank)]
+        result = writer.let("result", call_text(writer, self.op, inputs.at(axes_of_each, indices)))
+        for out, path in zip(outs, self.paths, strict=True):
+            writer.line(f"{subscript(out, indices)} = {result}{path}")
+        return writer.kernel(fast_math=self.op.fast_math, doc=self.op.__doc__)
+
+
+class Elementwise(Func[..., Any]):
+    """A device function that, given arrays, runs on each element. See docs/fusion.md."""
+
+    __module__ = "fourfold"
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], fast_math: bool = False) -> None:
+        super().__init__(function)
+        self.fast_math = fast_math
+        self._typed: dict[Hashable, Typed] = {}
+
+    def __repr__(self) -> str:
+        return f"<ff.elementwise {self.__name__}>"
+
+    @functools.cached_property
+    def _bind(self) -> Callable[..., tuple[Any, ...]]:
+        return binder(self.__name__, self)
+
+    @functools.cached_property
+    def _dispatch(self) -> Dispatcher:
+        return Dispatcher(self.__name__, self.source.parameters, self._plan)
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        """With no array at all, it runs as plain Python, as any device function does."""
+        values = self._bind(*args, **named)
+        for value in values:
+            if type(value) is DeviceArray or is_array(value):
+                break
+        else:
+            if out is None and list not in map(type, values):
+                return self._function(*args, **named)
+        return self._dispatch(values, None, out)
+
+    def result_types(self, /, *args: Any, **named: Any) -> tuple[np.dtype[Any], ...]:
+        """The dtype of each result. It takes a call's arguments; an array may be given by its dtype alone."""
+        return tuple(each.dtype for each in self._typed_like(self._bind(*args, **named)).results)
+
+    def returns_tuple(self, /, *args: Any, **named: Any) -> bool:
+        """Whether a call gives a tuple of arrays. It takes what `result_types` does."""
+        return self._typed_like(self._bind(*args, **named)).paths != [""]
+
+    def kernel(self, /, *args: Any, **named: Any) -> Kernel:
+        """The kernel for arrays of one axis, with the results last. Call this as `result_types`."""
+        typed = self._typed_like(self._bind(*args, **named))
+        return typed.write(1, tuple((0,) for each in typed.arguments if each.kind == "each"), typed.results)
+
+    def backward(self, grad_outputs: Any, /, *args: Any, **named: Any) -> tuple[Any, ...]:
+        """The gradient of each argument that is an array of floats, and None for each other.
+
+        `grad_outputs` is the gradient of the result, or a tuple with that of each; None stands for zero.
+        """
+        return self.gradients(grad_outputs, self._bind(*args, **named))
+
+    def gradients(
+        self, grad_outputs: Any, args: Sequence[Any], wanted: Sequence[bool] | None = None
+    ) -> tuple[Any, ...]:
+        """As `backward`, given every argument in order. Only the `wanted` gradients are computed."""
+        return self._backward(grad_outputs, args, wanted)
+
+    @functools.cached_property
+    def _backward(self) -> Callable[..., tuple[Any, ...]]:
+        from .backward import Backward
+
+        return Backward(self)
+
+    def typed(self, arguments: tuple[Argument, ...]) -> Typed:
+        key = tuple(each.key for each in arguments)
+        if key not in self._typed or not are_current(self._typed[key].watches):
+            self._typed[key] = Typed(self, arguments)
+        return self._typed[key]
+
+    def _typed_like(self, values: Sequence[Any]) -> Typed:
+        return self.typed(classify_types(self.__name__, self.source.parameters, values))
+
+    def _plan(self, request: Request) -> Plan:
+        typed, specs = self.typed(request.arguments), list(request.specs.values())
+        shapes = {name: spec.shape for name, spec in request.specs.items()}
+        # As in NumPy, the arguments broadcast to `out`.
+        shape = geometry.common_shape(self.__name__, shapes | {"out": next(iter(request.out_shapes), ())})
+
+        def prepare(results: Sequence[Spec]) -> Run:
+            every = [*specs, *results]
+            in_memory_order = sorted(geometry.axes_of(shape, every), key=lambda axis: -abs(axis.strides[-1]))
+            single = geometry.Axis(1, (0,) * len(specs) + (1,) * len(results))
+            axes = geometry.merged(in_memory_order) or [single]
+            geometry.check_rank(self.__name__, len(axes))
+            views = [geometry.view_along(spec, axes, k) for k, spec in enumerate(every)]
+            axes_of_each = tuple(geometry.varying(axes, k) for k in range(len(specs)))
+            kernel = typed.kernel(len(axes), axes_of_each, tuple(TYPE_OF_DTYPE[r.dtype] for r in results))
+            launch, inputs, outs = kernel._call, kernel_inputs(typed.arguments, views), views[len(specs) :]
+            threads = tuple(axis.extent for axis in axes) if len(axes) > 1 else axes[0].extent
+            return lambda values, arrays: launch(*inputs(values), *map(viewed, arrays, outs), threads=threads)
+
+        results = tuple(dense(request.device, each, shape) for each in typed.results)
+        return Plan(results, prepare, typed.watches, typed.paths == [""], in_place=True)
+
+
+@overload
+def elementwise(function: Callable[..., Any], /) -> Elementwise: ...
+@overload
+def elementwise(*, fast_math: bool = False) -> Callable[[Callable[..., Any]], Elementwise]: ...
+def elementwise(function: Callable[..., Any] | None = None, /, *, fast_math: bool = False) -> Any:
+    """Make a scalar function an op that broadcasts over arrays, in one kernel. It stays a device function."""
+    if function is None:
+        return functools.partial(elementwise, fast_math=fast_math)
+    return Elementwise(function.source.function if type(function) is Func else function, fast_math)

@@ -1,0 +1,208 @@
+"""`ff.reduction` and `ff.scan`: an associative function as an op on arrays. See docs/fusion.md."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ...dsl.definitions import Func
+from ..array import DeviceArray, upload
+from ..spec import Shape, Spec, spec_for
+from . import axes as geometry
+from . import stages
+from .axes import Axis
+from .binding import Argument, are_current, binder, classify_types
+from .folding import Fold, Recipe, itself
+from .op import Dispatcher, Plan, Request, Run, dense
+
+
+class _Folding:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self.__name__ = recipe, recipe.name
+        self._folds: dict[Hashable, Fold] = {}
+
+    def __repr__(self) -> str:
+        return f"<ff.{type(self).__name__.lower()} {self.__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._recipe,)
+
+    @functools.cached_property
+    def _bind(self) -> Callable[..., tuple[Any, ...]]:
+        return binder(self.__name__, self._recipe.map, self._recipe.indexed)
+
+    @functools.cached_property
+    def _dispatch(self) -> Dispatcher:
+        return Dispatcher(
+            self.__name__, self._recipe.map.source.parameters[self._recipe.indexed :], self._plan
+        )
+
+    def result_types(self, /, *args: Any, **named: Any) -> tuple[np.dtype[Any], ...]:
+        """The dtype of each result. It takes the map's arguments, where a dtype may stand for an array."""
+        parameters = self._recipe.map.source.parameters[self._recipe.indexed :]
+        fold = self._fold(classify_types(self.__name__, parameters, self._bind(*args, **named)))
+        return tuple(each.dtype for each in fold.results)
+
+    def _fold(self, arguments: tuple[Argument, ...]) -> Fold:
+        key = tuple(each.key for each in arguments)
+        if key not in self._folds or not are_current(self._folds[key].watches):
+            self._folds[key] = Fold(self._recipe, arguments)
+        return self._folds[key]
+
+    def _plan(self, request: Request) -> Plan:
+        raise NotImplementedError
+
+    def _shape(self, request: Request) -> Shape:
+        if not request.specs:
+            raise TypeError(f"{self.__name__}: at least one argument must be an array")
+        shape = geometry.common_shape(
+            self.__name__, {name: spec.shape for name, spec in request.specs.items()}
+        )
+        # This refuses a broadcast with more elements than an index can count.
+        return spec_for(request.device, np.dtype(np.uint8), shape, None, 0).shape
+
+    def _chosen(self, axis: int | tuple[int, ...] | None, rank: int) -> list[int]:
+        return sorted(range(rank) if axis is None else normalize_axis_tuple(axis, rank, self.__name__))
+
+    def _axes(
+        self, shape: Shape, inputs: Sequence[Spec], folded: Sequence[int], results: Shape
+    ) -> list[Axis]:
+        """As `stages.Work` has them. `results` is the shape of the results, with every axis."""
+
+        def with_strides(k: int, axis: Axis) -> Axis:
+            in_index = self._recipe.indexed and k in folded
+            index = math.prod(shape[later] for later in folded if later > k) if in_index else 0
+            return Axis(
+                axis.extent, (*axis.strides, index, math.prod(results[k + 1 :]) if results[k] > 1 else 0)
+            )
+
+        return [with_strides(*pair) for pair in enumerate(geometry.axes_of(shape, inputs))]
+
+
+class Reduction(_Folding):
+    """Call it with the map's arguments. `axis` and `keepdims` are as in NumPy."""
+
+    def __call__(
+        self, /, *args: Any, axis: Any = None, keepdims: bool = False, out: Any = None, **named: Any
+    ) -> Any:
+        if axis is not None and type(axis) is not int:
+            axis = tuple(map(self._integer, axis)) if isinstance(axis, tuple | list) else self._integer(axis)
+        return self._dispatch(self._bind(*args, **named), (axis, bool(keepdims)), out)
+
+    def _integer(self, axis: Any) -> int:
+        return _axis_number(self.__name__, axis)
+
+    def _plan(self, request: Request) -> Plan:
+        (axis, keepdims), shape, fold = request.options, self._shape(request), self._fold(request.arguments)
+        folded, inputs = self._chosen(axis, len(shape)), list(request.specs.values())
+        kept = tuple(1 if k in folded else extent for k, extent in enumerate(shape))
+        count = math.prod(shape[k] for k in folded)
+        if not count and self._recipe.identity is None:
+            raise ValueError(
+                f"{self.__name__}: there is nothing to reduce, and the reduction has no identity"
+            )
+
+        def prepare(results: Sequence[Spec]) -> Run:
+            if not count:
+                return self._of_nothing(fold, results)
+            return stages.reduce(fold, inputs, self._axes(shape, inputs, folded, kept), results, count, True)
+
+        final = kept if keepdims else tuple(extent for k, extent in enumerate(shape) if k not in folded)
+        results = tuple(dense(request.device, each, final) for each in fold.results)
+        return Plan(results, prepare, fold.watches, fold.result_paths == [""])
+
+    def _of_nothing(self, fold: Fold, results: Sequence[Spec]) -> Run:
+        numbers = _flattened(self._recipe.identity)
+        if len(numbers) != len(fold.state_types):
+            raise TypeError(f"{self.__name__}: the identity must have {len(fold.state_types)} numbers")
+        pairs = zip(fold.state_types, numbers, strict=True)
+        states: list[DeviceArray] = [upload(np.asarray(each(n)), results[0].device) for each, n in pairs]
+        axes = [Axis(results[0].size, (0,) * (len(states) + 1) + (1,))]
+        run = stages.reduce(fold, [state._spec for state in states], axes, results, 0, is_first=False)
+        return lambda values, arrays: run([*states, *(values[k] for k in fold.shared_with_finish)], arrays)
+
+
+class Scan(_Folding):
+    """Call it with the map's arguments. Each result includes its own element."""
+
+    def __call__(self, /, *args: Any, axis: Any = -1, out: Any = None, **named: Any) -> Any:
+        axis = axis if type(axis) is int else _axis_number(self.__name__, axis)
+        return self._dispatch(self._bind(*args, **named), axis, out)
+
+    def _plan(self, request: Request) -> Plan:
+        shape, fold, inputs = (
+            self._shape(request),
+            self._fold(request.arguments),
+            list(request.specs.values()),
+        )
+        folded = self._chosen(request.options, len(shape))
+
+        def prepare(results: Sequence[Spec]) -> Run:
+            work = stages.Work(
+                fold, inputs, self._axes(shape, inputs, folded, shape), folded[0], is_first=True
+            )
+            return stages.scan(work, results, is_last=True)
+
+        results = tuple(dense(request.device, each, shape) for each in fold.results)
+        return Plan(results, prepare, fold.watches, fold.result_paths == [""])
+
+
+def _axis_number(op: str, axis: Any) -> int:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"{op}: an axis must be an integer, not {axis!r}")
+    return operator.index(axis)
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
+
+
+def _recipe(kind: str, name: str | None, combine: Any, map: Any, finish: Any, **options: Any) -> Recipe:
+    for role, given in (("combine", combine), ("map", map or itself), ("finish", finish or itself)):
+        if not isinstance(given, Func):
+            raise TypeError(f"ff.{kind}: '{role}' must be a function decorated with @ff.func, not {given!r}")
+    if options["indexed"] and map is None:
+        raise TypeError(f"ff.{kind}: indexed=True needs a map, which takes the index first")
+    return Recipe(name or combine.source.function.__name__, combine, map or itself, finish, **options)
+
+
+def reduction(
+    combine: Func[..., Any],
+    /,
+    *,
+    map: Func[..., Any] | None = None,
+    finish: Func[..., Any] | None = None,
+    identity: Any = None,
+    indexed: bool = False,
+    commutative: bool = False,
+    name: str | None = None,
+) -> Reduction:
+    """An op that folds `map` of its broadcast arguments with the associative `combine`, and applies `finish`.
+
+    `identity` is needed only to reduce an empty axis. With `indexed`, `map` first takes the element's
+    position among those that are folded together. Unless `commutative`, they meet in row-major order.
+    """
+    options = {"identity": identity, "indexed": bool(indexed), "commutative": bool(commutative)}
+    return Reduction(_recipe("reduction", name, combine, map, finish, **options))
+
+
+def scan(
+    combine: Func[..., Any],
+    /,
+    *,
+    map: Func[..., Any] | None = None,
+    finish: Func[..., Any] | None = None,
+    indexed: bool = False,
+    commutative: bool = False,
+    name: str | None = None,
+) -> Scan:
+    """As `reduction`, but the op gives the result for every prefix of one axis."""
+    return Scan(
+        _recipe("scan", name, combine, map, finish, indexed=bool(indexed), commutative=bool(commutative))
+    )
