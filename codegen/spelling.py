@@ -63,6 +63,7 @@ _ROWS: dict[str, Row] = {
     "cast_in_range": _CAST,
     "cast.f32.i32": ("__float2int_rz", None, None, "convert_int_sat"),
     "cast.f32.u32": ("__float2uint_rz", None, None, "convert_uint_sat"),
+    "div.f32": ("/", "ff_divide", "/", "/"),
     "cast.u32.f32": (_CAST[0], "ff_f32_from_u32", *_CAST[2:]),
     "cast.f32.f64": _CAST,
     "cast.f64.f32": _CAST,
@@ -226,4 +227,12 @@ def spelling_of(
 
 
 def spelling_of_op(target: Target, node: ir.Op, fast_math: bool) -> str | None:
+    divisor = node.args[-1]
+    if (
+        node.op == "div"
+        and not fast_math
+        and isinstance(divisor, ir.Literal)
+        and abs(divisor.value) < 2.0**126
+    ):
+        return OPERATORS["div"]
     return spelling_of(target, node.op, node.args[0].type, node.type, fast_math)

@@ -12,8 +12,8 @@ MAX_STAGES = 8
 MAX_LOCAL_BYTES = 8192
 MAX_SHARED_BYTES = 2**20
 
-MAX_SOURCE_BYTES = 2**21
+MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100
 MAX_CALL_DEPTH = 24
 # Statements and expression nodes that unrolling and inlining may add to one kernel.
-MAX_EXPANSION = 100_000
+MAX_EXPANSION = 50_000

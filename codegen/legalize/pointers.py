@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...dsl import ir
+from ...dsl.analysis.usage import read_arrays
 from ...dsl.build import cast, op
 from ...dsl.traverse import statements
 from ...dsl.types import BOOL, U8, U16, U32, Type, machine_vector
@@ -21,6 +22,12 @@ class PointerStorage(Storage):
         super().__init__(kernel)
         # A compiler may move accesses through a restricted pointer across a barrier.
         has_barrier = any(isinstance(s, ir.Barrier) and s.orders_global for s in statements(kernel.body))
+        # NVRTC 13 may merge a load from a restricted read-only array with one from an array that changes,
+        # and send both through a cache that misses the change.
+        read = read_arrays(kernel.body)
+        rereads = any(
+            a.space == "global" and self.is_written(n) and n in read for n, a in self.arrays.items()
+        )
         for name, array in self.arrays.items():
             group, written = array.layout.alias_group, self.is_written(name)
             types = {other.element for other in self.arrays.values() if other.layout.alias_group == group}
@@ -30,7 +37,9 @@ class PointerStorage(Storage):
                 array.space,
                 self.length_of(array),
                 written,
-                restrict=not group and not (written and has_barrier) and name not in self.with_atomics,
+                restrict=not group
+                and not (has_barrier if written else rereads)
+                and name not in self.with_atomics,
                 volatile=bool(group) and len(types) > 1,
                 alignment=widest * array.element.size if widest > 1 else 0,
             )

@@ -459,3 +459,28 @@ def test_long_loops_with_literal_bounds_give_the_right_result_or_an_error(shader
         assert shader_device.target.cuts_loops and "loop" in str(error)
     else:
         assert x[0] == pow(1664525, math.prod(passes), 2**32)
+
+
+def test_a_choice_between_a_fixed_and_a_changed_element_sees_the_change(device):
+    @ff.kernel
+    def run(fixed: Array[u32], changed: Array[u32]):
+        i = ff.global_id()
+        changed[i] *= changed[i] if fixed[i] > 2 else u32(9)
+        changed[i] = 5 * (fixed[i] if fixed[i] > 7 else changed[i])
+
+    fixed, changed = np.arange(19, dtype=np.uint32), np.arange(38, dtype=np.uint32)[::2]
+    expected = 5 * np.where(fixed > 7, fixed, changed * np.where(fixed > 2, changed, 9))
+    on_device = ff.asarray(np.arange(38, dtype=np.uint32))[::2]
+    run(fixed, on_device, threads=19)
+    np.testing.assert_array_equal(on_device.numpy(), expected)
+
+
+def test_division_by_the_largest_floats(device):
+    @ff.kernel
+    def run(a: Array[f32], b: Array[f32]):
+        a[ff.global_id()] /= b[ff.global_id()]
+
+    a, b = np.float32([3e38, 1e30, np.inf, 7]), np.float32([1e38, -3e38, 2.0**126, 1e38])
+    expected = a / b
+    run(a, b, threads=4)
+    np.testing.assert_allclose(a, expected, 3e-7)
