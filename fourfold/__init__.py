@@ -10,6 +10,7 @@ from .lang import CompileError as CompileError
 from .lang import Const as Const
 from .lang import DeviceArray as DeviceArray
 from .lang import DeviceError as DeviceError
+from .lang import DeviceGroup as DeviceGroup
 from .lang import Kernel as Kernel
 from .lang import RaceError as RaceError
 from .lang import asarray as asarray
@@ -33,6 +34,7 @@ from .lang import zeros as zeros
 
 if _typing.TYPE_CHECKING:
     from . import ops as ops
+    from .pytorch import torch_op as torch_op
 else:
     # `from fourfold import *` must not hide Python's own functions.
     __all__ = [
@@ -40,12 +42,14 @@ else:
         *"Array Const CompileError DeviceArray DeviceError Kernel RaceError asarray device devices".split(),  # noqa: SIM905
         *("elementwise", "reduction", "scan"),
         *"empty func grad kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
-        *("capture", "profile", "scalar"),
+        *("DeviceGroup", "capture", "profile", "scalar"),
     ]
 
     def __getattr__(name: str) -> object:
         if name == "ops":
             return _importlib.import_module(".ops", __name__)
+        if name == "torch_op":
+            return _importlib.import_module(".pytorch", __name__).torch_op
         raise AttributeError(f"module 'fourfold' has no attribute '{name}'")
 
 

@@ -28,6 +28,7 @@ from .runtime.fusion.elementwise import elementwise as elementwise
 from .runtime.fusion.reduction import reduction as reduction
 from .runtime.fusion.reduction import scan as scan
 from .runtime.graphs import capture as capture
+from .runtime.groups import DeviceGroup as DeviceGroup
 from .runtime.interop import asarray as asarray
 from .runtime.kernel import Kernel as Kernel
 from .runtime.kernel import kernel as kernel

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .steps import lasting, observers, recorder, refuse_in_capture
@@ -58,6 +59,8 @@ class Pool:
         self._returned: defaultdict[int, list[Any]] = defaultdict(list)
         # Without this, collecting a cycle that holds a buffer would finalise its handle too.
         self._handles: dict[int, Any] = {}
+        # Asked first, for memory that has to be another library's.
+        self.lender: Callable[[Device, int], Buffer | None] | None = None
 
     @property
     def idle_bytes(self) -> int:
@@ -75,6 +78,8 @@ class Pool:
         size = min(size_class(size), limit)
         if observers and (capture := recorder.get()):
             return capture.take(self._device, size)
+        if self.lender and (lent := self.lender(self._device, size)):
+            return lent
         free_list = self._free[size]
         try:
             return _PooledBuffer(free_list.pop(), size, free_list)

@@ -53,12 +53,34 @@ class _TensorBuffer(Buffer):
         mark_changed(self.owner)
 
 
+class _GraphBuffer(Buffer):
+    """Memory from PyTorch that is used as our own."""
+
+    __slots__ = ("tensor",)
+    tensor: Any
+
+
+def _memory_for_graph(device: Any, size: int) -> Buffer | None:
+    """What PyTorch captures is replayed long after our pool has reused the temporaries, so it lends those."""
+    torch, stream = sys.modules["torch"], device._thread.stream
+    if not stream or stream != torch._C._cuda_getCurrentRawStream(device.ordinal):
+        return None
+    if not torch.cuda.is_current_stream_capturing():
+        return None
+    tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device.ordinal}")
+    buffer = _GraphBuffer(tensor.data_ptr(), size)
+    buffer.tensor = tensor
+    return buffer
+
+
 @functools.lru_cache(maxsize=4096)
 def _spec(ordinal: int, torch_dtype: Any, shape: Shape, strides: Shape, lead: int) -> Spec:
     dtype = _DTYPE_OF_TORCH[str(torch_dtype)]
     if lead % dtype.itemsize:
         raise ValueError(f"a tensor of {torch_dtype} must start on a multiple of {dtype.itemsize} bytes")
-    return spec_for(cuda_device(ordinal), dtype, tuple(shape), strides, lead // dtype.itemsize)
+    device = cuda_device(ordinal)
+    device.pool.lender = _memory_for_graph
+    return spec_for(device, dtype, tuple(shape), strides, lead // dtype.itemsize)
 
 
 def borrow(tensor: Any) -> DeviceArray:
