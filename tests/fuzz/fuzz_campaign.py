@@ -99,7 +99,7 @@ class _Campaign:
             worker.connection.send(worker.number)
             self.workers.append(worker)
         elif worker:
-            worker.process.kill()
+            worker.connection.send(None)
 
     def _hear(self, worker):
         since = worker.heard
@@ -144,6 +144,8 @@ class _Campaign:
                 shown = time.monotonic()
                 self._progress()
         self._progress()
+        for process in multiprocessing.active_children():
+            process.join(10)
         print(f"Seed {self.options.seed}, cases {self.options.first} to {next(self.numbers) - 1}:")
         print(f"{'device':14}{'programs':>10}{'failures':>10}{'excused':>10}{'seconds':>10}")
         for device in self.options.devices:

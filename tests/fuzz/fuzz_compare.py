@@ -35,6 +35,10 @@ def open_device(name):
         import harness
 
         return harness.find(name)
+    if name == "chromium":
+        from browser.device import find
+
+        return find()
     return ff.device("interpreter" if name in INTERPRETERS else name)
 
 
@@ -46,7 +50,7 @@ def can_run(text, name):
 
 def is_promised(text, name):
     """WGSL lets a driver assume that there is no NaN or infinity."""
-    return not (name.startswith("webgpu") and re.search(r"\b(nan|inf)\b", text))
+    return not (name.startswith(("webgpu", "chromium")) and re.search(r"\b(nan|inf)\b", text))
 
 
 @functools.lru_cache(1)

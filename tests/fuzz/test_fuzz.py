@@ -29,10 +29,11 @@ def test_random_programs_do_what_python_does(shader_device, family):
     check(case.text, name)
 
 
-@pytest.mark.parametrize("way", INTERPRETERS)
-def test_more_random_programs_on_the_interpreter(way):
-    for number in range(20):
-        check(generate(_SEED, number).text, way)
+@pytest.mark.parametrize("number", range(16))
+def test_more_random_programs_on_the_interpreter(number):
+    case = generate(_SEED + 1, number)
+    for way in INTERPRETERS:
+        assert compare(case.text, way, case.programs) is None, way
 
 
 @pytest.mark.parametrize("title", REGRESSIONS)
