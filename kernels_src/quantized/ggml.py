@@ -30,7 +30,7 @@ def divide(a: f32, b: f32) -> f32:
     exponent = i32(top >> 23) - i32(bottom >> 23) + 127
     if rest < divisor:
         rest, exponent = rest << 1, exponent - 1
-    quotient = u32(0)
+    quotient, rest = u32(1), rest - divisor
     for _ in ff.unroll(range(3)):
         quotient, rest = (quotient << 8) + (rest << 8) // divisor, (rest << 8) % divisor
     # One bit is left to round by. No quotient of two floats lies just half way.

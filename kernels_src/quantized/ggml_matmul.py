@@ -50,13 +50,13 @@ def is_turned(FORMAT: Const[str]) -> bool:
 
 
 @ff.func
-def dot_block(staged: Any, row: i32, values: Any, total_x: f32, unit: u32, FORMAT: Const[str]) -> f32:
-    """This thread's block of a staged row, times `values`, which are in the order of its codes."""
+def dot_block(staged: Any, start: i32, values: Any, total_x: f32, unit: u32, FORMAT: Const[str]) -> f32:
+    """This thread's block of the row staged at `start`, times `values`, which are in the order of its codes."""
     WORDS, FIELDS = _CODE_BITS[FORMAT], 32 // _CODE_BITS[FORMAT]
-    first = ff.thread_id() * BLOCK_BYTES[FORMAT] // 4
-    header, total = staged[row, first], 0.0
+    first = start + ff.thread_id() * BLOCK_BYTES[FORMAT] // 4
+    header, total = staged[first], 0.0
     for w in ff.unroll(range(WORDS)):
-        word = staged[row, first + 1 + w]
+        word = staged[first + 1 + w]
         if w == WORDS - 1:
             from_header = u32(0xFFFF0000) if is_turned(FORMAT) else u32(0)
             word = word & ~from_header | header & from_header
@@ -68,22 +68,39 @@ def dot_block(staged: Any, row: i32, values: Any, total_x: f32, unit: u32, FORMA
 
 
 @ff.func
-def sum_rows(totals: Any, scratch: Any, ROWS: Const[int], THREADS: Const[int]) -> f32:
-    """Gives thread r the block's sum of totals[r], in far fewer steps than `block_sum` for each."""
-    SHARE, thread = THREADS // ROWS, ff.thread_id()
-    for r in ff.unroll(range(ROWS)):
-        scratch[r, thread] = totals[r]
+def stage(
+    weights: Any, top: i32, part: i32, staged: Any, WHOLE: Const[bool], VECTORS: Const[int], TURNS: Const[int]
+) -> None:
+    """Copy one part of each row from `top` on, `VECTORS` times 16 bytes long, with all loads in flight at once."""
+    words = ff.local(u32, (TURNS, 4))
+    for turn in ff.unroll(range(TURNS)):
+        r, vector = divmod(turn * ff.block_size() + ff.thread_id(), VECTORS)
+        row, first = min(top + r, weights.shape[0] - 1), part * VECTORS + vector
+        start = 4 * (min(first, weights.shape[1] // 4 - 1) if WHOLE else first)
+        for k in ff.unroll(range(4)):
+            words[turn, k] = weights[row, start + k] if WHOLE else word_at(weights, row, start + k)
+    ff.barrier()
+    for turn in ff.unroll(range(TURNS)):
+        for k in ff.unroll(range(4)):
+            staged[4 * (turn * ff.block_size() + ff.thread_id()) + k] = words[turn, k]
+    ff.barrier()
+
+
+@ff.func
+def sum_rows(totals: Any, ROWS: Const[int], THREADS: Const[int]) -> f32:
+    """Gives thread r the sum of totals[r, :], in far fewer steps than a `block_sum` for each row."""
+    SHARE, thread, sums = THREADS // ROWS, ff.thread_id(), ff.shared(f32, THREADS)
     ff.barrier()
     row, lane, total = thread // SHARE, thread % SHARE, 0.0
-    for k in ff.unroll(range(ROWS)):
+    for k in range(ROWS):
         # Each row starts at another bank.
-        total += scratch[row, (k + row) % ROWS * SHARE + lane]
-    scratch[ROWS, lane * ROWS + row] = total
+        total += totals[row, (k + row) % ROWS * SHARE + lane]
+    sums[lane * ROWS + row] = total
     ff.barrier()
     total = 0.0
     if thread < ROWS:
-        for k in ff.unroll(range(SHARE)):
-            total += scratch[ROWS, k * ROWS + thread]
+        for k in range(SHARE):
+            total += sums[k * ROWS + thread]
     return total
 
 
@@ -107,30 +124,25 @@ def matvec_blocks(
     blocks, last_row = x.shape[1] // VALUES, weights.shape[0] - 1
     # Always the bits of 2^23. Seen as a constant, it would cost an instruction for each weight.
     unit = u32(max(last_row, 0x4B000000))
-    staged, totals = ff.shared(u32, (ROWS, 4 * VECTORS)), ff.local(f32, ROWS)
+    staged, totals = ff.shared(u32, ROWS * 4 * VECTORS), ff.shared(f32, (ROWS, THREADS))
     plain, values = ff.local(f32, VALUES), ff.local(f32, VALUES)
+    for r in range(ROWS):
+        totals[r, thread] = 0.0
     for part in range((blocks + THREADS - 1) // THREADS):
-        ff.barrier()
         block, total_x = part * THREADS + thread, 0.0
-        for turn in ff.unroll(range(ROWS * VECTORS // THREADS)):
-            r, vector = divmod(turn * THREADS + thread, VECTORS)
-            row, first = min(top + r, last_row), part * VECTORS + vector
-            start = 4 * (min(first, weights.shape[1] // 4 - 1) if WHOLE else first)
-            for k in ff.unroll(range(4)):
-                staged[r, 4 * vector + k] = (
-                    weights[row, start + k] if WHOLE else word_at(weights, row, start + k)
-                )
         for k in ff.unroll(range(VALUES)):
             plain[k] = x[item, min(block, blocks - 1) * VALUES + k]
             total_x += plain[k]
+        stage(weights, top, part, staged, WHOLE, VECTORS, ROWS * VECTORS // THREADS)
         for k in ff.unroll(range(VALUES)):
             BYTE, HIGH = k * BYTES // VALUES, k % (VALUES // BYTES) * 16
             values[k] = plain[(BYTE + 2) % BYTES + HIGH] if is_turned(FORMAT) else plain[BYTE + HIGH]
-        ff.barrier()
-        if block < blocks:
-            for r in ff.unroll(range(ROWS)):
-                totals[r] += dot_block(staged, r, values, total_x, unit, FORMAT)
-    total = sum_rows(totals, ff.shared(f32, (ROWS + 1, THREADS)), ROWS, THREADS)
+        # A branch here would draw the loads of `x` down into it, behind the barriers.
+        kept = ~u32(0) if block < blocks else u32(0)
+        for r in range(ROWS):
+            product = dot_block(staged, r * 4 * VECTORS, values, total_x, unit, FORMAT)
+            totals[r, thread] += ff.bitcast(ff.bitcast(product, u32) & kept, f32)
+    total = sum_rows(totals, ROWS, THREADS)
     if thread < ROWS and top + thread <= last_row:
         out[item, top + thread] = total
 
