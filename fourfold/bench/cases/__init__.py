@@ -1,6 +1,18 @@
 """Everything that is measured. A family of ops adds a module with its `CASES` here."""
 
-from . import attention, convolution, exported, ggml, graphs, inplace, int4, matmul, normalization, overhead
+from . import (
+    attention,
+    convolution,
+    exported,
+    fusion,
+    ggml,
+    graphs,
+    inplace,
+    int4,
+    matmul,
+    normalization,
+    overhead,
+)
 
 CASES = [
     *inplace.CASES,
@@ -10,6 +22,7 @@ CASES = [
     *ggml.CASES,
     *attention.CASES,
     *convolution.CASES,
+    *fusion.CASES,
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,

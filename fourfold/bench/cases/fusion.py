@@ -1,0 +1,193 @@
+"""Ops made from scalar functions: a chain of ten operations, its gradient, reductions and scans."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import lang as ff
+from .. import inputs
+from ..harness import Bench, Case
+from ..processes import run_python
+from ..results import Peer, Row, Target, check
+from ..timing import time_host_loops, wall_clock
+
+_COLUMNS = 4096
+_SCALE, _CUBIC = 0.7978845608028654, 0.044715
+
+
+@ff.elementwise
+def bias_gelu(x: Any, bias: Any) -> Any:
+    h = x + bias
+    return 0.5 * h * (1.0 + ff.tanh(_SCALE * (h + _CUBIC * h * h * h)))
+
+
+def _with_tanh(tanh: Callable[[Any], Any], x: Any, bias: Any) -> Any:
+    h = x + bias
+    return 0.5 * h * (1.0 + tanh(_SCALE * (h + _CUBIC * h * h * h)))
+
+
+def _slope(h: NDArray[Any]) -> Any:
+    tanh = np.tanh(_SCALE * (h + _CUBIC * h * h * h))
+    return 0.5 * (1 + tanh) + 0.5 * h * (1 - tanh * tanh) * _SCALE * (1 + 3 * _CUBIC * h * h)
+
+
+@ff.func
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@ff.func
+def _with_index(index: Any, x: Any) -> Any:
+    return x, index
+
+
+@ff.func
+def _first_greatest(a: Any, b: Any) -> Any:
+    return b if b[0] > a[0] else a
+
+
+@ff.func
+def _index_of(best: Any) -> Any:
+    return best[1]
+
+
+_SUM = ff.reduction(_add, commutative=True, name="total")
+_ARGMAX = ff.reduction(_first_greatest, map=_with_index, finish=_index_of, indexed=True, name="argmax")
+_CUMSUM = ff.scan(_add, commutative=True, name="cumsum")
+
+
+def _matrix(bench: Bench, seed: int = 0) -> NDArray[Any]:
+    return inputs.tiled(inputs.normal, (bench.scale.elements // _COLUMNS, _COLUMNS), seed)
+
+
+def _bias(shape: tuple[int, ...] = (_COLUMNS,)) -> NDArray[Any]:
+    return np.random.default_rng(2).standard_normal(shape, np.float32)
+
+
+def _size(x: NDArray[Any]) -> str:
+    return "x".join(map(str, x.shape))
+
+
+def time_first_result(device: str, rows: int) -> float:
+    """For a new process, whose compiler has yet to load."""
+    x, bias = ff.zeros((rows, _COLUMNS), device=device), ff.asarray(_bias(), device=device)
+    results = []
+    seconds = wall_clock(x.device.finish)(lambda: results.append(bias_gelu(x, bias)))
+    check(results[0][-1], _with_tanh(np.tanh, 0.0, _bias().astype(np.float64)), 1e-5, 1e-6)
+    return seconds
+
+
+def _chain(bench: Bench) -> Iterator[Row]:
+    x, bias = _matrix(bench), _bias()
+    sample, first_results = inputs.sample_of(len(x)), []
+    expected = _with_tanh(np.tanh, inputs.take(x, sample), bias)
+
+    def compiled(torch: Any) -> float:
+        importlib.import_module("torch._inductor.compile_fx")
+        tensors, results = bench.tensors(x, bias), []
+        launch = torch.compile(lambda x, bias: _with_tanh(torch.tanh, x, bias), fullgraph=True)
+        with (
+            tempfile.TemporaryDirectory(prefix="fourfold-bench-") as folder,
+            mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder),
+        ):
+            first_results.append(wall_clock(bench.card.finish)(lambda: results.append(launch(*tensors))))
+            check(inputs.take(results.pop(), sample), expected, 1e-5, 1e-6)
+            return bench.time_torch(launch, tensors)
+
+    arrays = bench.upload(x, bias)
+    check(inputs.take(bias_gelu(*arrays), sample), expected, 1e-5, 1e-6)
+    row = functools.partial(Row, bench.time(bias_gelu, arrays), 2 * x.nbytes, work=_size(x))
+    yield row(bench.copy_peer(2 * x.nbytes), bench.speed_target(0.95))
+    if bench.device.backend != "cuda" or bench.torch_device is None:
+        return
+    peer = bench.peer("torch.compile", "chain", lambda: compiled(importlib.import_module("torch")))
+    yield row(peer, bench.speed_target(1.0))
+    code = f"import {__name__} as case; print(case.time_first_result({str(bench.device)!r}, {len(x)}))"
+    with tempfile.TemporaryDirectory(prefix="fourfold-bench-") as folder:
+        seconds = float(run_python("-c", code, FOURFOLD_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1"))
+    peer = Peer(peer.name, next(iter(first_results), None), peer.problem)
+    yield Row(seconds, peer=peer, target=Target("speed", 10.0), work="to first result")
+
+
+def _backward(bench: Bench) -> Iterator[Row]:
+    x, grad = _matrix(bench), _matrix(bench, 1)
+    arrays = bench.upload(grad, x)
+    for summed, shape in enumerate([(_COLUMNS,), (len(x), 1)]):
+        bias = _bias(shape)
+        # Whole lines along the summed axis, so that both gradients can be checked from them.
+        lines = (slice(None), slice(-8, None))[:: 1 if summed == 0 else -1]
+        expected = grad[lines] * _slope(x[lines] + np.broadcast_to(bias, x.shape)[lines].astype(np.float64))
+        arguments = [*arrays, *bench.upload(bias)]
+        dx, dbias = bias_gelu.backward(*arguments)
+        check(dx[lines], expected, 1e-4, 1e-5)
+        check(dbias.reshape(-1)[-8:], expected.sum(summed), 1e-5, 1e-3)
+        seconds, traffic = bench.time(bias_gelu.backward, arguments), 3 * x.nbytes
+        work = f"{_size(x)}, bias {_size(bias)}"
+        yield Row(seconds, traffic, bench.copy_peer(traffic), bench.speed_target(0.90), work=work)
+
+
+def _fold(name: str, op: Callable[..., Any], bench: Bench) -> Iterator[Row]:
+    """`name` is the same function's in NumPy and PyTorch."""
+    matrix = _matrix(bench)
+    (uploaded,) = bench.upload(matrix)
+    for label, axis in (("whole", 0), ("rows", 1), ("columns", 0)):
+        x, array = (matrix.reshape(-1), uploaded.reshape(-1)) if label == "whole" else (matrix, uploaded)
+        lines: Any = {"whole": (...,), "rows": (slice(-8, None),), "columns": (..., slice(-8, None))}[label]
+        expected = getattr(np, name)(x[lines], axis, **({} if name == "argmax" else {"dtype": np.float64}))
+        launch = functools.partial(op, axis=axis)
+        found = launch(array)
+        if name == "cumsum":
+            check(found[lines][-4096:], expected[-4096:], 1e-5, 1e-2)
+        else:
+            check(found[-8:] if found.ndim else found, expected, *((1e-5, 1e-2) if name == "sum" else ()))
+
+        def with_torch(torch: Any, x: NDArray[Any] = x, axis: int = axis) -> float:
+            return bench.time_torch(functools.partial(getattr(torch, name), dim=axis), bench.tensors(x))
+
+        peer, traffic = bench.torch_peer((name, label), with_torch), x.nbytes + found.nbytes
+        yield Row(
+            bench.time(launch, [array]), traffic, peer, bench.speed_target(1.0), work=f"{_size(x)} {label}"
+        )
+
+
+@ff.elementwise
+def _plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def _warm_call(bench: Bench) -> Iterator[Row]:
+    hosts, times = (_bias((8, 128)), _bias((128,))), []
+    a, b = bench.upload(*hosts)
+    check(_plus(a, b), hosts[0] + hosts[1])
+
+    def finish() -> None:
+        bench.device.finish()
+        bench.card.finish()
+
+    def in_turns(torch: Any) -> float:
+        x, y = bench.tensors(*hosts)
+        times.extend(time_host_loops([lambda: _plus(a, b), lambda: x + y], finish, bench.scale))
+        return times[1]
+
+    peer = bench.torch_peer("broadcast launch", in_turns) if bench.device.backend == "cuda" else None
+    times = times or time_host_loops([lambda: _plus(a, b)], finish, bench.scale)
+    yield Row(times[0], peer=peer, target=peer and Target("time", 1.5))
+
+
+CASES = [
+    Case("elementwise chain", _chain),
+    Case("elementwise chain, backward", _backward),
+    Case("elementwise call", _warm_call),
+    Case("ff.reduction, sum", functools.partial(_fold, "sum", _SUM)),
+    Case("ff.reduction, ordered argmax", functools.partial(_fold, "argmax", _ARGMAX)),
+    Case("ff.scan, sum", functools.partial(_fold, "cumsum", _CUMSUM)),
+]
