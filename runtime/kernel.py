@@ -66,6 +66,25 @@ class Kernel(Launcher):
                 )
         return Kernel(dataclasses.replace(definition, bindings=checked), self._generic or self)
 
+    def backward(
+        self,
+        /,
+        *args: Any,
+        grads: Mapping[str, Any],
+        before: Mapping[str, Any] | None = None,
+        threads: Any = None,
+        blocks: Any = None,
+        **named: Any,
+    ) -> None:
+        """Add into the gradients of the inputs, given those of the outputs. Call it as the kernel was called.
+
+        `grads` has the gradients by the names of the arguments. That of an array which is both read and
+        written is replaced by the gradient of its old values; `before` has those, where they are needed.
+        """
+        from .backward import Call, run_backward
+
+        run_backward(self, Call(args, named, grads, before or {}, threads, blocks))
+
     def _constant(self, parameter: Parameter, value: Any) -> Any:
         wanted = parameter.annotation
         scalar = as_type(wanted)
@@ -101,7 +120,7 @@ class Kernel(Launcher):
         declared = self.definition.source.signature
         return declared.replace(parameters=[declared.parameters[name] for name in kinds]), kinds
 
-    def _instance(self, arguments: Mapping[str, Any]) -> Instance:
+    def _instance(self, arguments: Mapping[str, Any], differentiating: bool = False) -> Instance:
         bindings = dict(self.definition.bindings)
         # Arrays decide a type variable; a scalar does only where no array has.
         for parameter in sorted(self._free_parameters(), key=lambda p: p.kind != "array"):
@@ -111,14 +130,16 @@ class Kernel(Launcher):
             elif (variable := _type_variable(parameter)) and variable not in bindings:
                 found = dtype_of(parameter.name, value) if parameter.kind == "array" else type(value)
                 bindings[variable] = as_type(found) or found
-        key = constant_key(tuple(bindings.values()))
+        key = constant_key(tuple(bindings.values())), differentiating
         instance = self._instances.get(key)
         if instance is None or not instance.is_current():
             # Loaded only now, to keep `import fourfold` quick.
             from ..codegen.signature import signature_of
             from ..dsl.frontend.kernel import compile_kernel
 
-            compiled = compile_kernel(dataclasses.replace(self.definition, bindings=bindings))
+            compiled = compile_kernel(
+                dataclasses.replace(self.definition, bindings=bindings), differentiating
+            )
             instance = Instance(signature_of(compiled.kernel), compiled.kernel, compiled.watches)
             self._instances[key] = instance
         return instance

@@ -48,8 +48,12 @@ def written_arrays(block: Iterable[ir.Stmt]) -> set[str]:
     }
 
 
+def loaded_arrays(block: ir.Block) -> set[str]:
+    return {expr.array for expr in expressions(block) if isinstance(expr, ir.Load)}
+
+
 def read_arrays(block: ir.Block) -> set[str]:
-    loaded = {expr.array for expr in expressions(block) if isinstance(expr, ir.Load)}
+    loaded = loaded_arrays(block)
     readers = ir.LoadRun, ir.Atomic, ir.TileLoad, ir.Instruction
     return loaded | {stmt.array for stmt in statements(block) if isinstance(stmt, readers) and stmt.array}
 
