@@ -29,6 +29,10 @@ class Elements:
     def value(self, expr: ir.Expr, at: Position) -> ir.Expr:
         return substitute(expr, self._leaves(subexpressions(expr), at))
 
+    def assume(self, tile: ir.Var, at: Position, value: ir.Expr) -> None:
+        """Take an element of a virtual tile as already computed."""
+        self._known[self._key(tile, at)] = value
+
     def _leaves(self, nodes: Iterable[ir.Expr], at: Position) -> dict[ir.Expr, ir.Expr]:
         found = dict(self._renames)
         for node in nodes:

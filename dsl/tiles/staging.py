@@ -6,6 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from .. import ir
 from ..analysis.usage import LOOPS, assignment_counts, exits_of, read_arrays, variables_in
@@ -19,6 +20,14 @@ from .plan import Operand, is_dot
 
 SHARED_BARRIER = ir.Barrier(orders_global=False)
 _Renames = Mapping[ir.Expr, ir.Expr]
+
+
+class _Source(NamedTuple):
+    """The tile that is fetched into registers for an operand, and how it is shared out among the threads."""
+
+    tile: ir.Var
+    inner_axis: int
+    run: int
 
 
 class Stager:
@@ -177,28 +186,28 @@ class Stager:
         ]
         for number in range(stages - 1):
             prologue += for_pass(start, number, functools.partial(self._fill, stage=literal(number))), *commit
-        held = {id(b): self._registers(b) for b in buffers if not engine.copies_directly(b)}
+        # Operands that come of one load share its registers, and the first of them fetches it.
+        fetchers = {self._source(b): b for b in reversed(buffers) if not engine.copies_directly(b)}
+        held = {source: self._registers(buffer) for source, buffer in fetchers.items()}
 
         def fetch(buffer: Buffer, renames: _Renames) -> ir.Block:
-            return (
-                self._fetch(buffer, held[id(buffer)], renames)
-                if id(buffer) in held
-                else self._fill(buffer, renames, later)
-            )
+            if engine.copies_directly(buffer):
+                return self._fill(buffer, renames, later)
+            source = self._source(buffer)
+            return self._fetch(buffer, held[source], renames) if fetchers[source] is buffer else ()
 
-        arrivals = [
-            stmt
-            for buffer in buffers
-            if id(buffer) in held
-            for stmt in self._put(buffer, held[id(buffer)], later)
-        ]
+        def put(buffer: Buffer, renames: _Renames) -> ir.Block:
+            if engine.copies_directly(buffer):
+                return ()
+            return self._put(buffer, held[self._source(buffer)], renames, later)
+
         body = (
             *engine.await_copies(stages - 2 if is_direct else None),
             SHARED_BARRIER,
             for_pass(loop.var, stages - 1, fetch),
             *commit,
             *lower(loop.body),
-            *((ir.If(is_within(loop.var, 1), tuple(arrivals)),) if arrivals else ()),
+            *((for_pass(loop.var, 1, put),) if held else ()),
             ir.Assign(later, stage),
             ir.Assign(stage, next_stage(stage, stages)),
         )
@@ -225,14 +234,24 @@ class Stager:
                 needed |= variables_in(stmt.value)
         return found if needed & inner.keys() <= seen else None
 
+    def _source(self, buffer: Buffer) -> _Source:
+        """Arithmetic on a load would wait for it to arrive, so that is left until after the pass's dots."""
+        tile, shapes = buffer.operand.tile, self._plan.shapes
+        match [
+            unit for unit in self._plan.recipe(tile) if read_arrays((unit,)) or isinstance(unit, ir.TileOp)
+        ]:
+            case [ir.TileLoad(var=loaded)] if shapes.of(loaded) == shapes.of(tile):
+                tile = loaded
+        return _Source(tile, buffer.inner_axis, buffer.run)
+
     def _registers(self, buffer: Buffer) -> str:
         length = self._passes(buffer) * buffer.run
-        return self._context.declare("~ahead", buffer.operand.tile.type, length, "local")
+        return self._context.declare("~ahead", self._source(buffer).tile.type, length, "local")
 
     def _fetch(self, buffer: Buffer, registers: str, renames: _Renames) -> ir.Block:
         def body(index: ir.Expr, run: Sequence[Position], number: ir.Expr) -> Iterator[ir.Stmt]:
             elements = Elements(self._context, renames)
-            values = [elements.value(buffer.operand.tile, at) for at in run]
+            values = [elements.value(self._source(buffer).tile, at) for at in run]
             yield from elements.code
             yield from (
                 ir.Store(registers, (times(number, len(run), k),), value) for k, value in enumerate(values)
@@ -240,12 +259,15 @@ class Stager:
 
         return self._each_run(buffer, ZERO, body)
 
-    def _put(self, buffer: Buffer, registers: str, stage: ir.Expr) -> ir.Block:
+    def _put(self, buffer: Buffer, registers: str, renames: _Renames, stage: ir.Expr) -> ir.Block:
+        fetched = self._source(buffer).tile
+
         def body(index: ir.Expr, run: Sequence[Position], number: ir.Expr) -> Iterator[ir.Stmt]:
-            slots = (times(number, len(run), k) for k in range(len(run)))
-            yield store_run(
-                buffer.array, index, [ir.Load(registers, (slot,), buffer.operand.tile.type) for slot in slots]
-            )
+            elements = Elements(self._context, renames)
+            for k, at in enumerate(run):
+                elements.assume(fetched, at, ir.Load(registers, (times(number, len(run), k),), fetched.type))
+            values = [elements.value(buffer.operand.tile, at) for at in run]
+            yield from (*elements.code, store_run(buffer.array, index, values))
 
         return self._each_run(buffer, stage, body)
 
