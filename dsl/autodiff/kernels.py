@@ -96,6 +96,14 @@ def differentiate(kernel: ir.Kernel, wanted: Collection[str], wide: Collection[s
     return Backward(backward, gradients, needs_before)
 
 
+def backward_for_export(kernel: ir.Kernel) -> ir.Kernel | None:
+    """The backward kernel for all the float arrays in use, if there are both inputs and outputs."""
+    _refuse_tiles(kernel)
+    floats = float_arguments(kernel).keys()
+    inputs, outputs = floats & loaded_arrays(kernel.body), floats & written_arrays(kernel.body)
+    return differentiate(kernel, inputs | outputs).kernel if inputs and outputs else None
+
+
 def _twin(place: ir.ArrayDecl | ir.Var, names: Names, accesses: Accesses, wide: bool) -> ir.ArrayDecl:
     name = names.fresh(f"d_{hint_of(place.name).lstrip('~')}")
     while "." in name:

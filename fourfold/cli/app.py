@@ -89,6 +89,9 @@ def _compile(
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; exit 1 if DIR is out of date.")
     ] = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Also export each kernel's gradient, as NAME_backward.")
+    ] = False,
     subgroups: Annotated[
         bool, typer.Option("--subgroups", help="Use subgroups in WGSL and OpenCL: faster, but not portable.")
     ] = False,
@@ -108,7 +111,7 @@ def _compile(
     if cuda_arch and hosts - {"js"}:
         message = "the C and Rust hosts don't describe tensor maps; read those from the manifest"
         raise typer.BadParameter(message, param_hint="--cuda-arch")
-    compile_paths(paths, _targets(targets, subgroups, cuda_arch, metal_matrices), out, check, hosts)
+    compile_paths(paths, _targets(targets, subgroups, cuda_arch, metal_matrices), out, check, hosts, backward)
 
 
 @app.command("ir")

@@ -20,7 +20,12 @@ from .terminal import Failure, count, report, say, working
 
 
 def compile_paths(
-    paths: Sequence[Path], targets: Sequence[Target], out: Path, check: bool, hosts: Collection[str] = ()
+    paths: Sequence[Path],
+    targets: Sequence[Target],
+    out: Path,
+    check: bool,
+    hosts: Collection[str] = (),
+    backward: bool = False,
 ) -> list[str]:
     """Returns the paths of all the export's files in `out`."""
     own_ir = (out / "ir").resolve()
@@ -29,7 +34,7 @@ def compile_paths(
         lambda file: is_generated(file) and (file.suffix == ".py" or file.resolve().is_relative_to(own_ir)),
     )
     contents, errors = read_files(sources)
-    exports = _export_all(contents, targets, hosts, errors)
+    exports = _export_all(contents, targets, hosts, backward, errors)
     files = {
         name: text.encode(errors="backslashreplace") for each in exports for name, text in each.files.items()
     }
@@ -51,7 +56,11 @@ def compile_paths(
 
 
 def _export_all(
-    contents: Sequence[Contents], targets: Sequence[Target], hosts: Collection[str], errors: list[str]
+    contents: Sequence[Contents],
+    targets: Sequence[Target],
+    hosts: Collection[str],
+    backward: bool,
+    errors: list[str],
 ) -> list[Export]:
     """Raises a Failure with `errors` and every other that it finds."""
     # A file that could not be read may hold the specialisations.
@@ -65,6 +74,7 @@ def _export_all(
         try:
             with working(label):
                 kernels = each.kernels()
+                kernels += each.backward_kernels() if backward else []
                 if errors:
                     continue
                 exports.append(_export(each, kernels, targets, hosts))

@@ -12,13 +12,14 @@ from pathlib import Path
 from types import ModuleType
 
 from ..dsl import ir
+from ..dsl.autodiff.kernels import backward_for_export
 from ..dsl.definitions import KernelDefinition
 from ..dsl.errors import CompileError
 from ..dsl.frontend.kernel import compile_kernel
 from ..dsl.text import parse_kernels
 from ..runtime.kernel import Kernel
 from .importing import import_file, import_root, importing_from, shown
-from .terminal import Failure, working
+from .terminal import Failure, report, working
 
 SUFFIXES = (".py", ".ffir")
 
@@ -55,6 +56,28 @@ class Contents:
             try:
                 if only in (None, definition.name):
                     kernels.append(compile_kernel(definition).kernel)
+            except CompileError as error:
+                errors.append(describe(error, definition))
+        if errors:
+            raise Failure(*errors)
+        return kernels
+
+    def backward_kernels(self) -> list[ir.Kernel]:
+        """The gradient of each kernel along all its float arrays. Raises a Failure as `kernels` does."""
+        if self.parsed:
+            raise Failure(
+                f"{shown(self.file.path)}: --backward needs Python source, as IR keeps no custom derivative rules"
+            )
+        kernels, errors = [], []
+        for definition in self.definitions:
+            name = definition.name
+            try:
+                if f"{name}_backward" in self.names:
+                    report("warning", f"'{name}' is not differentiated, as '{name}_backward' exists")
+                elif backward := backward_for_export(compile_kernel(definition, differentiating=True).kernel):
+                    kernels.append(backward)
+                else:
+                    report("warning", f"'{name}' has no gradient, as it does not both read and write floats")
             except CompileError as error:
                 errors.append(describe(error, definition))
         if errors:
