@@ -239,7 +239,7 @@ def pad_rows(x: Array[T], out: Array[T], AXES: Const[int]) -> None:
 
 
 # These fit every device, a browser's too.
-_PORTABLE: dict[str, Any] = {"TILE": (64, 64, 16, False), "THREADS": 128}
+_PORTABLE: dict[str, Any] = {"TILE": (64, 64, 8, False), "THREADS": 128}
 _PLAIN = {**_PORTABLE, "FLIPS": (False, False), "BATCH_AXES": 0}
 _LINEAR = {**_PLAIN, "FLIPS": (False, True)}
 matmul_f32 = product.specialize(T=f32, SEMIRING="", **_PLAIN)

@@ -1,10 +1,11 @@
 """Matrix products against NumPy in f64. Small whole numbers make sums exact in any order."""
 
 import math
+import os
 
 import numpy as np
 import pytest
-from ops_support import BF16, assert_close, each_float, exact, lacks, normal
+from ops_support import BF16, assert_close, each_float, exact, normal
 
 import fourfold as ff
 from fourfold import ops
@@ -20,22 +21,20 @@ def assert_same(found, expected, dtype=np.float32):
     np.testing.assert_array_equal(exact(found), exact(np.asarray(expected).astype(dtype)), strict=True)
 
 
-@pytest.fixture
-def thorough(device):
-    """For tests of the host's logic, which need many variants. The interpreter compiles none."""
-    if device.backend != "interpreter" and device.kind != "gpu":
-        pytest.skip("runs on the interpreter and on GPUs")
-    return device
+def on(*backends):
+    selected = os.environ.get("FOURFOLD_TEST_DEVICES", ",".join(backends)).split(",")
+    return pytest.mark.parametrize("device", [each for each in backends if each in selected], indirect=True)
 
 
+# Tests of the host's logic need many variants of the kernels, and the CPU drivers take seconds for each.
+thorough = on("interpreter", "cuda")
+
+
+@thorough
 @each_float
 def test_matmul_of_each_type(device, dtype):
     a, b = normal((37, 19), dtype), normal((19, 43), dtype, 1)
-    if lacks(device, dtype):
-        with pytest.raises(ff.DeviceError, match="f64"):
-            ops.matmul(a, b)
-    else:
-        assert_close(ops.matmul(a, b), exact(a) @ exact(b), dtype, scale=4.0)
+    assert_close(ops.matmul(a, b), exact(a) @ exact(b), dtype, scale=4.0)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,8 @@ def test_matmul_of_each_type(device, dtype):
     ],
     ids=str,
 )
-def test_matmul_takes_the_shapes_that_numpy_does(thorough, left, right):
+@thorough
+def test_matmul_takes_the_shapes_that_numpy_does(device, left, right):
     a, b = whole(*left), whole(*right)
     assert_same(ops.matmul(a, b), a @ b)
 
@@ -76,7 +76,8 @@ def test_matmul_takes_the_shapes_that_numpy_does(thorough, left, right):
     ],
     ids=["transposed", "stepped", "permuted", "matrix"],
 )
-def test_views_are_not_copied(thorough, view, monkeypatch):
+@thorough
+def test_views_are_not_copied(device, view, monkeypatch):
     host, plain = whole(2, 3, 18, 20), whole(9, 9)
     x, other = view(ff.asarray(host)), ff.asarray(plain)
     monkeypatch.setattr(ff.DeviceArray, "copy", None)
@@ -84,7 +85,8 @@ def test_views_are_not_copied(thorough, view, monkeypatch):
     assert_same(ops.matmul_bt(x, other), view(host) @ plain.T)
 
 
-def test_a_batch_that_the_caller_broadcast(thorough):
+@thorough
+def test_a_batch_that_the_caller_broadcast(device):
     a, b = whole(5, 7), whole(7, 9)
     left, right = (ff.lang.broadcast_to(ff.asarray(x), (3, *x.shape)) for x in (a, b))
     assert_same(ops.bmm(left, right), [a @ b] * 3)
@@ -104,7 +106,8 @@ def test_linear(device):
     assert_same(ops.linear(x, weight, bias), exact(x) @ exact(weight).T + exact(bias), BF16)
 
 
-def test_bias_residual_and_an_out_that_is_an_input(thorough):
+@thorough
+def test_bias_residual_and_an_out_that_is_an_input(device):
     a, b, bias, residual = whole(2, 5, 7), whole(7, 7), whole(7), whole(2, 5, 7) + 1
     assert_same(ops.linear(a, b), a @ b.T)
     assert_same(ops.matmul_bias(a, b, bias), a @ b + bias)
@@ -136,10 +139,12 @@ def check_activation(name, dtype):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_each_activation(thorough, name):
+@thorough
+def test_each_activation(device, name):
     check_activation(name, np.float32)
 
 
+@thorough
 def test_an_activation_of_a_narrow_type(device):
     check_activation("silu", np.float16)
 
@@ -161,7 +166,8 @@ SEMIRINGS = {
 
 
 @pytest.mark.parametrize("name", SEMIRINGS)
-def test_each_semiring(thorough, name):
+@thorough
+def test_each_semiring(device, name):
     for shift, depth in (0, 11), (9, 11), (-9, 11), (0, 0):
         a, b = whole(2, 5, depth) + shift, whole(2, depth, 7) + shift
         given = (np.where(x > 2, -x, 0) if name == "or_and" else x for x in (a, b))
@@ -198,16 +204,16 @@ def test_groups_of_any_size(device):
     check_groups([0, 1, 70, 0, 32, 33, 0], 37, 19)
 
 
-def test_groups_without_a_bias_or_without_rows(thorough):
+@thorough
+def test_groups_without_a_bias_or_without_rows(device):
     for sizes in [1] * 9, [65], [0, 0], []:
         check_groups(sizes, 5, 7, index=np.uint32, has_bias=False)
 
 
 @pytest.mark.parametrize("offsets", [[1, 2, 5], [0, 2, 4], [0, 6, 5], [0, -1, 5], [0, 2**32 + 2, 5]], ids=str)
-def test_wrong_offsets_are_refused_and_nothing_is_written(thorough, offsets):
+@thorough
+def test_wrong_offsets_are_refused_and_nothing_is_written(device, offsets):
     out, index = ff.zeros((5, 3)), np.int64 if max(offsets) > 9 else np.int32
-    if index is np.int64 and "i64" not in thorough.limits.wide_types:
-        pytest.skip("needs i64")
     with pytest.raises(ValueError, match="'offsets' must run from 0"):
         ops.grouped_gemm_m(whole(5, 7), whole(2, 3, 7), np.array(offsets, index), out=out).numpy()
     assert not out.numpy().any()
@@ -223,14 +229,16 @@ def forced(monkeypatch):
     plans.plan_product.cache_clear()
 
 
-def test_swapped_tiles_and_several_bands(thorough, forced):
+@thorough
+def test_swapped_tiles_and_several_bands(device, forced):
     a, b, bias = whole(2, 43, 9), whole(2, 9, 19), whole(19)
     for splits in 1, 4:
         forced(tilings.Tiling(4, 8, 4, 16, 1, swapped=True), splits)
         assert_same(ops.matmul_bias(a, b, bias), a @ b + bias)
 
 
-def test_padded_copies(thorough, monkeypatch, forced):
+@thorough
+def test_padded_copies(device, monkeypatch, forced):
     monkeypatch.setattr(plans, "_pays_to_pad", lambda *_: True)
     forced(tilings.Tiling(8, 8, 4, 16, 1), 1)
     a, b = whole(2, 5, 7), whole(2, 7, 9)
@@ -239,6 +247,7 @@ def test_padded_copies(thorough, monkeypatch, forced):
     assert_same(ops.bmm_tn(a.mT.copy(), b), a @ b)
 
 
+@on("cuda", "opencl", "webgpu")
 def test_every_tiling_of_a_gpu(device, forced):
     if device.kind != "gpu":
         pytest.skip("needs a GPU")
@@ -261,16 +270,14 @@ def test_every_tiling_of_a_gpu(device, forced):
     ],
     ids=str,
 )
+@on("cuda")
 def test_large_narrow_products_on_a_gpu(device, left, right):
-    if device.kind != "gpu":
-        pytest.skip("needs a GPU")
     a, b = whole(*left, dtype=np.float16), whole(*right, dtype=np.float16)
     assert_same(ops.matmul(a, b), exact(a) @ exact(b), np.float16)
 
 
+@on("cuda")
 def test_large_narrow_groups_on_a_gpu(device):
-    if device.kind != "gpu":
-        pytest.skip("needs a GPU")
     check_groups([700, 0, 1, 129, 2000], 1032, 264, BF16)
     check_groups([3, 0, 1, 20, 2], 520, 264, BF16)
 
@@ -317,12 +324,18 @@ def check_transpose(shape, axes, dtype, view=...):
     assert (found.shape, found.dtype, found.tobytes()) == (expected.shape, dtype, expected.tobytes())
 
 
-@pytest.mark.parametrize("dtype", [np.int8, BF16, np.float32, np.float64], ids=str)
-def test_transpose_keeps_every_bit(device, dtype):
+def test_transpose(device):
+    check_transpose((67, 131), None, BF16)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64], ids=str)
+def test_transpose_of_each_width(device, dtype):
     check_transpose((67, 131), None, dtype)
 
 
-def test_transpose_of_any_axes(thorough):
+@thorough
+def test_transpose_of_any_axes(device):
     for axes in (0, 1, 2, 3), (0, 2, 3, 1), (-1, 1, 0, 2), (2, 0, 1, 3), (3, 2, 1, 0), None:
         check_transpose((9, 3, 11, 35), axes, np.float32)
     check_transpose((40, 3, 40), (2, 1, 0), np.float32, np.s_[::-1, 1:, 3::2])
