@@ -86,7 +86,9 @@ class DeviceGroup:
         for part in parts:
             part.device.flush()
         like = next((value for value in arguments.values() if _is_array(value)), None)
-        result = _joined([part.result for part in parts], like)
+        # A device array stays where it was made, unless it is part of a whole.
+        stays = self.strategy != "data_parallel" and (like is None or isinstance(like, DeviceArray))
+        result = parts[0].result if stays else _joined([part.result for part in parts], like)
         for part in parts:
             part.write_back()
         return result
@@ -198,8 +200,6 @@ def _joined(results: Sequence[Any], like: Any) -> Any:
             raise TypeError(
                 f"a data-parallel call must give device arrays to join, not {type(first).__name__}"
             )
-        return first
-    if len(results) == 1 and (like is None or isinstance(like, DeviceArray)):
         return first
     if len(results) > 1 and not first.ndim:
         raise ValueError("a data-parallel call must give arrays with an axis to join them along")

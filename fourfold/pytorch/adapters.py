@@ -124,6 +124,7 @@ class _KernelOp:
         self.kernel, self.name, self.mutated = kernel, kernel.__name__, mutated
         signature, self.kinds = kernel._describe()
         self.names, self.call = list(self.kinds), _by_position(kernel, signature)
+        self.backward = _by_position(kernel.backward, signature)
         self.inputs = [
             Input(p.name, "Tensor")
             if p.kind == "array"
@@ -171,21 +172,18 @@ class _KernelOp:
 
     def gradients(self, grads: Sequence[Any], values: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         arguments = self._bind(values)
-        dense = {"memory_format": torch.contiguous_format}
-        # Gradients are summed by atomics, which narrow types lack.
-        sums = {
-            name: torch.zeros_like(value, dtype=torch.promote_types(value.dtype, torch.float32), **dense)
-            for name, value, is_wanted in zip(self.given, values, wanted, strict=True)
-            if is_wanted
-        }
+        triples = zip(self.given, values, wanted, strict=True)
+        sums = {name: value.new_zeros(value.shape) for name, value, is_wanted in triples if is_wanted}
+        # If the kernel also reads an output, its backward overwrites that gradient.
         seeds = {
-            name: grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True, **dense)
+            name: grad.clone(memory_format=torch.contiguous_format)
             for name, grad in zip(self.outputs, grads, strict=True)
-            if grad is not None and grad.is_floating_point()
+            if grad.is_floating_point()
         }
-        backward = _by_position(self.kernel.backward, self.kernel._describe()[0])
-        backward(*(arguments[name] for name in self.names), grads=sums | seeds, **self._grid(arguments))
-        return [sums[name].to(arguments[name].dtype) if name in sums else None for name in self.given]
+        before = {name: arguments[name] for name in self.outputs}
+        ordered = [arguments[name] for name in self.names]
+        self.backward(*ordered, grads=sums | seeds, before=before, **self._grid(arguments))
+        return [sums.get(name) for name in self.given]
 
 
 def of_kernel(
