@@ -17,6 +17,8 @@ from ..dsl.definitions import KernelDefinition
 from ..dsl.errors import CompileError
 from ..dsl.frontend.kernel import compile_kernel
 from ..dsl.text import parse_kernels
+from ..runtime.fusion.elementwise import Elementwise
+from ..runtime.fusion.reduction import Folding
 from ..runtime.kernel import Kernel
 from .importing import import_file, import_root, importing_from, shown
 from .terminal import Failure, report, working
@@ -44,6 +46,8 @@ class Contents:
     definitions: list[KernelDefinition] = field(default_factory=list)
     parsed: list[ir.Kernel] = field(default_factory=list)
     generic: list[KernelDefinition] = field(default_factory=list)
+    # The ops that have no kernel until they are called, by name.
+    fused: dict[str, Elementwise | Folding] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -66,7 +70,8 @@ class Contents:
         """The gradient of each kernel along all its float arrays. Raises a Failure as `kernels` does."""
         if self.parsed:
             raise Failure(
-                f"{shown(self.file.path)}: --backward needs Python source, as IR keeps no custom derivative rules"
+                f"{shown(self.file.path)}: --backward needs Python source, "
+                "as IR keeps no custom derivative rules"
             )
         kernels, errors = [], []
         for definition in self.definitions:
@@ -151,12 +156,28 @@ def _read_ir(file: SourceFile) -> Contents:
 
 def _read_python(file: SourceFile) -> Contents:
     contents = Contents(file)
-    for name, kernel in _own_kernels(import_file(file.path)).items():
+    module, declared = import_file(file.path), {}
+    for name, op in _own_fused(module).items():
+        if isinstance(op, Elementwise) and (kernel := op.declared_kernel()):
+            declared[name] = kernel
+        else:
+            contents.fused[name] = op
+    for name, kernel in (_own_kernels(module) | declared).items():
         if not name.isidentifier() or keyword.iskeyword(name):
             raise Failure(f"{shown(file.path)}: {name!r} can't name a kernel; use a Python identifier")
         definition = dataclasses.replace(kernel.definition, name=name)
         (contents.generic if definition.unbound else contents.definitions).append(definition)
     return contents
+
+
+def _own_fused(module: ModuleType) -> dict[str, Elementwise | Folding]:
+    """The elementwise functions, reductions and scans that a module made, each under one name."""
+    names: dict[Elementwise | Folding, str] = {}
+    for name, value in vars(module).items():
+        is_own = type(value) in (Elementwise, *Folding.__subclasses__()) and value.home is vars(module)
+        if is_own and (value not in names or name == value.__name__):
+            names[value] = name
+    return {name: op for op, name in names.items()}
 
 
 def _own_kernels(module: ModuleType) -> dict[str, Kernel]:
@@ -195,6 +216,21 @@ def unspecialised(contents: Sequence[Contents]) -> list[str]:
                 f"{shown(place(definition)[0])}:{definition.source.node.lineno}: '{name}' is generic in "
                 f"{', '.join(missing)}, so it is not exported\n"
                 f"hint: name an instance, as in {name}_1 = {name}.specialize({example})"
+            )
+    return warnings + _unexported_ops(contents)
+
+
+def _unexported_ops(contents: Sequence[Contents]) -> list[str]:
+    exported = {definition.source for each in contents for definition in each.definitions}
+    warnings = []
+    for path, name, op in ((each.file.path, *item) for each in contents for item in each.fused.items()):
+        if not isinstance(op, Elementwise):
+            warnings.append(f"{shown(path)}: '{name}' picks its kernels for each call, so it is not exported")
+        elif exported.isdisjoint(kernel.definition.source for kernel in op.named_kernels):
+            warnings.append(
+                f"{shown(path)}:{op.source.node.lineno}: '{name}' leaves a type or constant open, so it is "
+                "not exported\n"
+                f"hint: annotate each argument, or name an instance: {name}_1 = {name}.kernel(...)"
             )
     return warnings
 

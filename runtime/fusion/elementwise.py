@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from ...dsl.definitions import Func
-from ...dsl.types import TYPE_OF_DTYPE, Type
+from ...dsl.types import TYPE_OF_DTYPE, Type, as_type
 from ..array import DeviceArray
 from ..kernel import Kernel
 from ..spec import Spec
@@ -44,11 +45,6 @@ class Typed:
         self.results = stored_types(probe.types(result), op.source.returns, arguments)
         self.kernels: dict[Hashable, Kernel] = {}
 
-    def writer(self, suffix: str = "") -> Writer:
-        return Writer(
-            self.op.__name__ + suffix, (each.name for each in self.arguments if each.kind != "const")
-        )
-
     def kernel(self, rank: int, axes_of_each: AxesOfEach, results: tuple[Type, ...]) -> Kernel:
         key = rank, axes_of_each, results
         if key not in self.kernels:
@@ -57,7 +53,7 @@ class Typed:
 
     def write(self, rank: int, axes_of_each: AxesOfEach, results: tuple[Type, ...]) -> Kernel:
         """Each thread takes one element. The compiler widens that to vectors."""
-        writer = self.writer()
+        writer = Writer(self.op.__name__, (each.name for each in self.arguments if each.kind != "const"))
         inputs = Inputs(writer, self.arguments)
         outs = [writer.parameter(writer.fresh("out"), array_of(each)) for each in results]
         indices = [writer.let("ijklmnpq"[axis], f"{writer.ff}.global_id({axis})") for axis in range(rank)]
@@ -77,6 +73,9 @@ class Elementwise(Func[..., Any]):
         super().__init__(function)
         self.fast_math = fast_math
         self._typed: dict[Hashable, Typed] = {}
+        # For `fourfold compile`: the module that defines it, and what `kernel` has made.
+        self.home: dict[str, Any] = function.__globals__
+        self.named_kernels: list[Kernel] = []
 
     def __repr__(self) -> str:
         return f"<ff.elementwise {self.__name__}>"
@@ -111,7 +110,23 @@ class Elementwise(Func[..., Any]):
     def kernel(self, /, *args: Any, **named: Any) -> Kernel:
         """The kernel for arrays of one axis, with the results last. Call this as `result_types`."""
         typed = self._typed_like(self._bind(*args, **named))
-        return typed.write(1, tuple((0,) for each in typed.arguments if each.kind == "each"), typed.results)
+        kernel = typed.write(1, tuple((0,) for each in typed.arguments if each.kind == "each"), typed.results)
+        self.named_kernels.append(kernel)
+        return kernel
+
+    def declared_kernel(self) -> Kernel | None:
+        """`kernel` for the annotated types, if none is open. An argument with a default is no array."""
+        given = {}
+        for each in self.source.parameters:
+            has_default, declared = each.default is not inspect.Parameter.empty, as_type(each.annotation)
+            if each.kind == "const" and has_default:
+                given[each.name] = each.default
+            elif each.kind == "const" or declared is None:
+                return None
+            else:
+                given[each.name] = 0 if has_default and each.kind == "value" else declared
+        by_position = self.source.function.__code__.co_argcount
+        return self.kernel(*[*given.values()][:by_position], **dict([*given.items()][by_position:]))
 
     def backward(self, grad_outputs: Any, /, *args: Any, **named: Any) -> tuple[Any, ...]:
         """The gradient of each argument that is an array of floats, and None for each other.

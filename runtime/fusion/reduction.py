@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,9 +24,11 @@ from .folding import Fold, Recipe, itself
 from .op import Dispatcher, Plan, Request, Run, dense
 
 
-class _Folding:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.__name__ = recipe, recipe.name
+class Folding(abc.ABC):
+    """`home` holds the globals of the module that made it."""
+
+    def __init__(self, recipe: Recipe, home: dict[str, Any] | None = None) -> None:
+        self._recipe, self.__name__, self.home = recipe, recipe.name, home
         self._folds: dict[Hashable, Fold] = {}
 
     def __repr__(self) -> str:
@@ -55,8 +59,8 @@ class _Folding:
             self._folds[key] = Fold(self._recipe, arguments)
         return self._folds[key]
 
-    def _plan(self, request: Request) -> Plan:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _plan(self, request: Request) -> Plan: ...
 
     def _shape(self, request: Request) -> Shape:
         if not request.specs:
@@ -85,7 +89,7 @@ class _Folding:
         return [with_strides(*pair) for pair in enumerate(geometry.axes_of(shape, inputs))]
 
 
-class Reduction(_Folding):
+class Reduction(Folding):
     """Call it with the map's arguments. `axis` and `keepdims` are as in NumPy."""
 
     def __call__(
@@ -128,7 +132,7 @@ class Reduction(_Folding):
         return lambda values, arrays: run([*states, *(values[k] for k in fold.shared_with_finish)], arrays)
 
 
-class Scan(_Folding):
+class Scan(Folding):
     """Call it with the map's arguments. Each result includes its own element."""
 
     def __call__(self, /, *args: Any, axis: Any = -1, out: Any = None, **named: Any) -> Any:
@@ -189,7 +193,7 @@ def reduction(
     position among those that are folded together. Unless `commutative`, they meet in row-major order.
     """
     options = {"identity": identity, "indexed": bool(indexed), "commutative": bool(commutative)}
-    return Reduction(_recipe("reduction", name, combine, map, finish, **options))
+    return Reduction(_recipe("reduction", name, combine, map, finish, **options), sys._getframe(1).f_globals)
 
 
 def scan(
@@ -203,6 +207,5 @@ def scan(
     name: str | None = None,
 ) -> Scan:
     """As `reduction`, but the op gives the result for every prefix of one axis."""
-    return Scan(
-        _recipe("scan", name, combine, map, finish, indexed=bool(indexed), commutative=bool(commutative))
-    )
+    options = {"indexed": bool(indexed), "commutative": bool(commutative)}
+    return Scan(_recipe("scan", name, combine, map, finish, **options), sys._getframe(1).f_globals)

@@ -26,6 +26,8 @@ class Tuning:
     most_walk: int
     # The elements that a thread loads in one step.
     step: int
+    # A CPU's thread runs alone, so the cache must keep a whole walk across rows until the next thread's turn.
+    most_rows: int = 2048
     # Blocks share rows of at least this length, with at most `block` threads.
     shared_row: float = math.inf
     block: int = 256
@@ -37,7 +39,10 @@ class Tuning:
     scan_vectors: int = 1
 
 
-TUNINGS = {"gpu": Tuning(2**18, 32, 2048, 16, shared_row=512), "cpu": Tuning(2**8, 256, 2048, 8)}
+TUNINGS = {
+    "gpu": Tuning(2**18, 32, 2048, 16, shared_row=512),
+    "cpu": Tuning(2**8, 256, 2048, 8, most_rows=16),
+}
 _LEAST_BLOCK = 32
 # A block scans a whole row alone if that takes few steps, or a few more where there are rows enough.
 _FEW_STEPS, _MOST_STEPS = 4, 64
@@ -101,6 +106,7 @@ def _split(work: Work, scans: bool) -> Split:
     lanes = 1 if is_row else math.gcd(last.extent, widest)
     depth = max(1, min(tuning.step // lanes, 1 << length.bit_length() - 1))
     walk = min(max(length * others // lanes // tuning.threads, tuning.least_walk), tuning.most_walk)
+    walk = walk if is_row else min(walk, tuning.most_rows)
     steps = -(-(length if length <= 2 * walk else walk) // depth)
     return Split(0, lanes, depth, steps, -(-length // (steps * depth)))
 
