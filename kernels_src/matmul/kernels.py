@@ -109,6 +109,17 @@ def multiply_tile(
     return total, a_start[1] + tile.rows(TILE[0]), b_start[1] + tile.cols(TILE[1])
 
 
+@ff.func
+def _own_tile(
+    a: Any, b: Any, out: Any, TILE: Const[Any], FLIPS: Const[Any], AXES: Const[int], SEMIRING: Const[str] = ""
+) -> Any:
+    """Where this block's tile of the product goes in `out`, and the tile."""
+    batch, row, col = _block_corner(out, AXES, TILE)
+    a_start, b_start = (_broadcast(batch, a), row), (_broadcast(batch, b), col)
+    total, rows, cols = multiply_tile(a, b, a_start, b_start, TILE, FLIPS, SEMIRING)
+    return (*batch, rows, cols), total
+
+
 @ff.kernel(block="THREADS")
 def product(
     a: Array[T],
@@ -121,14 +132,29 @@ def product(
     SEMIRING: Const[str],
 ) -> None:
     """out = a @ b. Launch a block for each tile of `out`."""
-    batch, row, col = _block_corner(out, BATCH_AXES, TILE)
-    a_start, b_start = (_broadcast(batch, a), row), (_broadcast(batch, b), col)
-    total, rows, cols = multiply_tile(a, b, a_start, b_start, TILE, FLIPS, SEMIRING)
-    tile.scatter(out, (*batch, rows, cols), total)
+    at, total = _own_tile(a, b, out, TILE, FLIPS, BATCH_AXES, SEMIRING)
+    tile.scatter(out, at, total)
 
 
 @ff.kernel(block="THREADS")
-def fused_product(
+def biased_product(
+    a: Array[T],
+    b: Array[T],
+    bias: Array[T],
+    out: Array[T],
+    TILE: Const[Any],
+    THREADS: Const[int],
+    FLIPS: Const[Any],
+    BATCH_AXES: Const[int],
+    ACTIVATION: Const[str],
+) -> None:
+    """out = activation(a @ b + bias). Launch a block for each tile of `out`."""
+    at, total = _own_tile(a, b, out, TILE, FLIPS, BATCH_AXES)
+    store_result(out, at, total, bias, (), None, ACTIVATION)
+
+
+@ff.kernel(block="THREADS")
+def residual_product(
     a: Array[T],
     b: Array[T],
     bias: Array[T],
@@ -138,14 +164,10 @@ def fused_product(
     THREADS: Const[int],
     FLIPS: Const[Any],
     BATCH_AXES: Const[int],
-    ACTIVATION: Const[str],
-    RESIDUAL: Const[bool],
 ) -> None:
-    """out = activation(a @ b + bias), plus `residual` if asked. Launch a block for each tile of `out`."""
-    batch, row, col = _block_corner(out, BATCH_AXES, TILE)
-    a_start, b_start = (_broadcast(batch, a), row), (_broadcast(batch, b), col)
-    total, rows, cols = multiply_tile(a, b, a_start, b_start, TILE, FLIPS)
-    store_result(out, (*batch, rows, cols), total, bias, (), residual if RESIDUAL else None, ACTIVATION)
+    """out = a @ b + bias + residual. Launch a block for each tile of `out`."""
+    at, total = _own_tile(a, b, out, TILE, FLIPS, BATCH_AXES)
+    store_result(out, at, total, bias, (), residual, "none")
 
 
 @ff.kernel(block="THREADS")
@@ -177,7 +199,7 @@ def sum_of_parts(
     ACTIVATION: Const[str],
     RESIDUAL: Const[bool],
 ) -> None:
-    """Adds up the parts in order, and ends as a fused product. Launch a block for each 256 of a row."""
+    """out = activation(sum(parts) + bias) + residual. Launch a block for each 256 of a row."""
     row, stretch = divmod(ff.block_id(), _count(out.shape[BATCH_AXES + 1], SUM_WIDTH))
     at = (*_leading_index(row, out, BATCH_AXES + 1), stretch * SUM_WIDTH + tile.cols(SUM_WIDTH))
     total = 0.0
@@ -245,9 +267,8 @@ _LINEAR = {**_PLAIN, "FLIPS": (False, True)}
 matmul_f32 = product.specialize(T=f32, SEMIRING="", **_PLAIN)
 matmul_f16 = product.specialize(T=f16, SEMIRING="", **_PLAIN)
 matmul_bt_bf16 = product.specialize(T=bf16, SEMIRING="", **_LINEAR)
-bmm_f32 = product.specialize(T=f32, SEMIRING="", **{**_PLAIN, "BATCH_AXES": 1})
-min_plus_matmul_f32 = product.specialize(T=f32, SEMIRING="min_plus", **_PLAIN)
-linear_f32 = fused_product.specialize(T=f32, ACTIVATION="none", RESIDUAL=False, **_LINEAR)
+linear_f32 = biased_product.specialize(T=f32, ACTIVATION="none", **_LINEAR)
+matmul_bias_residual_f32 = residual_product.specialize(T=f32, **_PLAIN)
 matmul_parts_f32 = partial_products.specialize(T=f32, Total=f32, **_PLAIN)
 sum_of_parts_f32 = sum_of_parts.specialize(
     T=f32, Total=f32, THREADS=SUM_WIDTH, BATCH_AXES=0, BIAS=False, ACTIVATION="none", RESIDUAL=False

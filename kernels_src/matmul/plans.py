@@ -166,15 +166,23 @@ class Plan:
         if self.matrices != self.shape:
             out = out.reshape(self.matrices)
             residual = None if residual is None else residual.reshape(self.matrices)
-        if self.summing is None and bias is None:
-            return self.kernel(a, b, out, blocks=self.blocks)
-        bias, residual = given_or_unread(call, bias, out), given_or_unread(call, residual, out)
-        if self.summing is None:
-            return self.kernel(a, b, bias, residual, out, blocks=self.blocks)
-        add_up, blocks, shape, dtype = self.summing
-        parts = call.empty(shape, dtype)
-        self.kernel(a, b, parts, blocks=self.blocks)
-        add_up(parts, bias, residual, out, blocks=blocks)
+        if self.summing is not None:
+            add_up, blocks, shape, dtype = self.summing
+            parts = call.empty(shape, dtype)
+            self.kernel(a, b, parts, blocks=self.blocks)
+            add_up(
+                parts,
+                given_or_unread(call, bias, out),
+                given_or_unread(call, residual, out),
+                out,
+                blocks=blocks,
+            )
+        elif bias is None:
+            self.kernel(a, b, out, blocks=self.blocks)
+        elif residual is None:
+            self.kernel(a, b, bias, out, blocks=self.blocks)
+        else:
+            self.kernel(a, b, bias, residual, out, blocks=self.blocks)
 
 
 def given_or_unread(call: Any, array: Any, like: ff.DeviceArray) -> Any:
@@ -229,21 +237,21 @@ def _with_kernels(form: Form, device: Any, a: Operand, b: Operand, shape: Shape,
     tiling, splits = choose(device, problem)
     blocks = splits * problem.matrices * count(rows, tiling.rows) * count(cols, tiling.cols)
     common = {**tiling.constants, "FLIPS": (a.is_flipped, b.is_flipped), "BATCH_AXES": len(batch)}
-    ending = {"ACTIVATION": form.activation, "RESIDUAL": form.residual}
     summing = None
     if splits > 1:
         kernel = specialized(kernels.partial_products, **common)
         threads = min(kernels.SUM_WIDTH, tiling.threads)
+        ending = {"BIAS": form.bias, "ACTIVATION": form.activation, "RESIDUAL": form.residual}
         summing = (
-            specialized(
-                kernels.sum_of_parts, THREADS=threads, BATCH_AXES=len(batch), BIAS=form.bias, **ending
-            ),
+            specialized(kernels.sum_of_parts, THREADS=threads, BATCH_AXES=len(batch), **ending),
             problem.matrices * rows * count(cols, kernels.SUM_WIDTH),
             (splits, *matrices),
             (ff.f64 if a.itemsize == 8 else ff.f32).dtype,
         )
+    elif form.residual:
+        kernel = specialized(kernels.residual_product, **common)
     elif form.bias:
-        kernel = specialized(kernels.fused_product, **common, **ending)
+        kernel = specialized(kernels.biased_product, **common, ACTIVATION=form.activation)
     else:
         kernel = specialized(kernels.product, **common, SEMIRING=form.semiring)
     return Plan(shape, matrices, tuple(a.steps), tuple(b.steps), kernel, blocks, summing)
