@@ -72,7 +72,7 @@ def _plan(
     multiply = specialized(kernels.grouped_product, **tiling.constants, FLIPS=flips, BIAS=has_bias)
 
     def launch(call: ff.Operands, x: Any, weight: Any, bias: Any, offsets: Any, out: Any) -> None:
-        table = call.empty((down, 3), ff.i32.dtype)
+        table = call.empty((down, 3), ff.i32)
         find_tiles(offsets, table, rows, threads=down)
         for step in a.steps:
             x = step(x)

@@ -17,7 +17,9 @@ from fourfold.lang import Array, Const, bf16, f16, f32, i32, tile, u32
 from .epilogues import store_result
 from .semirings import SEMIRINGS
 
-T, Total, Offset = TypeVar("T", bound=float), TypeVar("Total", bound=float), TypeVar("Offset", bound=int)
+T = TypeVar("T", bound=float)
+Total = TypeVar("Total", bound=float)
+Offset = TypeVar("Offset", bound=int)
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 _BAND = 8
 SUM_WIDTH = 256

@@ -246,7 +246,7 @@ def _with_kernels(form: Form, device: Any, a: Operand, b: Operand, shape: Shape,
             specialized(kernels.sum_of_parts, THREADS=threads, BATCH_AXES=len(batch), **ending),
             problem.matrices * rows * count(cols, kernels.SUM_WIDTH),
             (splits, *matrices),
-            (ff.f64 if a.itemsize == 8 else ff.f32).dtype,
+            ff.f64 if a.itemsize == 8 else ff.f32,
         )
     elif form.residual:
         kernel = specialized(kernels.residual_product, **common)

@@ -102,7 +102,7 @@ def _named(op: str, name: str, value: Any, forms: Mapping[str, Form]) -> Form:
 
 
 def _multiply(op: str, form: Form, call: ff.Operands, names: tuple[str, str] = ("a", "b")) -> Any:
-    a, b, bias, residual, *_ = *call.arrays, None, None
+    a, b, bias, residual = (call.arrays + [None] * 2)[:4]
     check_dtype(op, names[0], a, FLOATS)
     dtype = a.dtype
     check_dtype(op, names[1], b, (dtype,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 
@@ -92,7 +93,7 @@ def _nanoseconds(problem: Problem, units: int, tiling: Tiling, splits: int) -> f
     multiplying = count(blocks, units) * (work / tiling.rate + _TILE_NS)
     reading = matrices * (rows + cols) * depth * itemsize / _BANDWIDTH
     summing = _LAUNCH_NS + 8 * splits * matrices * rows * cols / _BANDWIDTH if splits > 1 else 0
-    return (multiplying**4 + reading**4) ** 0.25 + summing
+    return math.pow(multiplying**4 + reading**4, 0.25) + summing
 
 
 def choose(device: Any, problem: Problem) -> tuple[Tiling, int]:

@@ -160,7 +160,7 @@ def _layers(bench: Bench) -> Iterator[Row]:
 def _bias_silu(bench: Bench) -> Iterator[Row]:
     size = _side(bench) // 2
     product = _Product(bench, ff.bf16, (size,) * 3)
-    product.hosts.append(bias := inputs.tiled(_draw(ff.bf16.dtype), (size,), 2))
+    product.hosts.append(bias := inputs.tiled(_draw(product.hosts[0].dtype), (size,), 2))
     biased = product.expected + bias[product.cols].astype(np.float64)
     product.expected = biased * (1.0 + np.tanh(biased / 2)) / 2
     seconds = product.time(functools.partial(ops.matmul_bias_activation, activation="silu"))
