@@ -15,6 +15,7 @@ from .errors import DeviceError
 from .memory import Buffer
 from .scalars import Scalar, current, scalars_in
 from .steps import Step
+from .tensors import is_tensor
 
 
 class _Lease(Buffer):
@@ -89,6 +90,8 @@ class Graph:
         self._values = {scalar: scalar._value for scalar in self._users}
         self._borrowed = _of_others([buffer for step in recorded for buffer in step.buffers])
         self._written = _of_others([buffer for step in recorded for buffer in step.written])
+        # The user may give a tensor other memory, as `module.to(...)` does.
+        self._storages = [b.owner.untyped_storage() for b in self._borrowed if is_tensor(b.owner)]
         if recorded:
             self._run = recorded[0].device.prepare_graph(self._steps)
         self._ready = True

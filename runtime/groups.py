@@ -75,7 +75,7 @@ class DeviceGroup:
         `split`, and all of the others. The results are joined along their first axis.
         """
         steps.refuse_in_capture("move arrays among a group's devices")
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **named}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *named.items()])
         if self.strategy != "data_parallel":
             device = self.devices[self.strategy] if isinstance(self.strategy, int) else next(self._turns)
             parts = [_Part(device, arguments, ())]

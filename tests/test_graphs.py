@@ -7,11 +7,21 @@ from typing import TypeVar
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from typer.testing import CliRunner
 
 import fourfold as ff
 from fourfold import Array, f32, i32, u32
+from fourfold.bench.processes import load_module
+from fourfold.cli.app import app
 
 T = TypeVar("T")
+SHIFTING = """
+import fourfold as ff
+
+@ff.kernel
+def shift(x: ff.Array[ff.f32], amount: ff.f32):
+    x[ff.global_id()] += amount
+"""
 
 
 @ff.kernel
@@ -212,6 +222,38 @@ def test_scalars_in_tuples_and_generic_parameters():
     assert out.item() == 10.5
     mix(out, (0.0, 0.0), first, threads=1)
     assert out.item() == 0.25
+
+
+def test_warm_elementwise_functions_and_gradients_are_captured():
+    @ff.elementwise
+    def scaled(x, factor):
+        return x * x * factor
+
+    x, factor = ff.asarray(ramp(), device="interpreter"), ff.scalar(f32, 1.0)
+    scaled.backward(scaled(x, factor), x, factor)
+    with ff.capture() as graph:
+        result = scaled(x, factor)
+        slope, _ = scaled.backward(x, x, factor)
+    factor.set(3)
+    graph.replay()
+    assert_array_equal([result.numpy(), slope.numpy()], [3 * ramp() ** 2, 6 * ramp() ** 2])
+
+
+def test_an_exported_kernel_is_captured_with_the_copies_that_stage_its_arguments(shader_device, tmp_path):
+    (tmp_path / "shifting.py").write_text(SHIFTING)
+    result = CliRunner().invoke(
+        app, ["compile", str(tmp_path / "shifting.py"), "--out", str(tmp_path / "out")]
+    )
+    assert result.exit_code == 0, result.output
+    shift = load_module(tmp_path / "out" / "python" / "shifting.py").shift
+    x, amount = ff.zeros(8), ff.scalar(f32)
+    shift(x[::2], amount, threads=4)
+    with ff.capture() as graph:
+        shift(x[::2], amount, threads=4)
+    for value in (1, 2):
+        amount.set(value)
+        graph.replay()
+    assert len(graph) == 3 and x.numpy().tolist() == [3, 0] * 4
 
 
 def test_other_threads_run_as_usual_during_a_capture(device):

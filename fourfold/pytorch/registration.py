@@ -47,7 +47,10 @@ def torch_op(
     if mutated and backward:
         raise TypeError("PyTorch can't differentiate a custom op that mutates its inputs")
     if not any(each.is_tensor for each in adapter.inputs):
-        raise TypeError(f"{function.__name__} must take at least one tensor")
+        raise TypeError(
+            f"{function.__name__} takes no tensor: a parameter annotated with Python's float, int or bool is "
+            "a number here, so annotate tensors with a type such as ff.f32, or not at all"
+        )
     name = name or _fresh_name(function.__name__)
     returns = "Tensor" if adapter.results == 1 else f"({', '.join(['Tensor'] * adapter.results)})"
     defaults = [each.default for each in adapter.inputs]
