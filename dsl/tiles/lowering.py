@@ -41,8 +41,17 @@ def lower_with(kind: type[_Engine], kernel: ir.Kernel, abilities: Abilities) -> 
             in_registers = all(a.static_bytes <= _MOST_REGISTER_BYTES for a in scratch if a.space == "local")
             if not in_registers or abilities.cpu:
                 body = expand(body, lambda s: (replace(s, unroll=False) if isinstance(s, ir.For) else s,))
+            # One thread waits for no other, and barriers make PoCL compile several times slower. Narrow
+            # arrays keep theirs, which hold accesses by word and by element in order.
+            is_alone = abilities.cpu and engine.context.grid.threads == 1
+            if is_alone and not any(array.element.is_narrow for array in scratch if array.space == "shared"):
+                body = expand(body, _without_shared_barrier)
             return replace(kernel, body=body, scratch=scratch), engine
         stages = max(1, min(stages, engine.stages_used) - 1)
+
+
+def _without_shared_barrier(stmt: ir.Stmt) -> ir.Block:
+    return () if isinstance(stmt, ir.Barrier) and not stmt.orders_global else (stmt,)
 
 
 class _Lowering:
