@@ -14,6 +14,7 @@ from .lang import DeviceGroup as DeviceGroup
 from .lang import Kernel as Kernel
 from .lang import RaceError as RaceError
 from .lang import asarray as asarray
+from .lang import autotune as autotune
 from .lang import bool as bool
 from .lang import capture as capture
 from .lang import device as device
@@ -42,7 +43,7 @@ else:
         *"Array Const CompileError DeviceArray DeviceError Kernel RaceError asarray device devices".split(),  # noqa: SIM905
         *("elementwise", "reduction", "scan"),
         *"empty func grad kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
-        *("DeviceGroup", "capture", "profile", "scalar"),
+        *("DeviceGroup", "autotune", "capture", "profile", "scalar"),
     ]
 
     def __getattr__(name: str) -> object:

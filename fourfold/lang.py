@@ -36,3 +36,4 @@ from .runtime.operands import Operands as Operands
 from .runtime.profiling import profile as profile
 from .runtime.scalars import Scalar as Scalar
 from .runtime.scalars import scalar as scalar
+from .runtime.tuning import autotune as autotune

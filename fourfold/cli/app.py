@@ -92,6 +92,10 @@ def _compile(
     backward: Annotated[
         bool, typer.Option("--backward", help="Also export each kernel's gradient, as NAME_backward.")
     ] = False,
+    tuning: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, dir_okay=False, help="Constants that ff.autotune saved."),
+    ] = None,
     subgroups: Annotated[
         bool, typer.Option("--subgroups", help="Use subgroups in WGSL and OpenCL: faster, but not portable.")
     ] = False,
@@ -111,7 +115,8 @@ def _compile(
     if cuda_arch and hosts - {"js"}:
         message = "the C and Rust hosts don't describe tensor maps; read those from the manifest"
         raise typer.BadParameter(message, param_hint="--cuda-arch")
-    compile_paths(paths, _targets(targets, subgroups, cuda_arch, metal_matrices), out, check, hosts, backward)
+    forms = _targets(targets, subgroups, cuda_arch, metal_matrices)
+    compile_paths(paths, forms, out, check, hosts, backward, tuning)
 
 
 @app.command("ir")

@@ -17,6 +17,7 @@ from .importing import shown
 from .output import Drift, find_drift, is_generated, update
 from .sources import Contents, describe, find_files, positional_count, read_files, unspecialised
 from .terminal import Failure, count, report, say, working
+from .tuning import apply_tuning
 
 
 def compile_paths(
@@ -26,6 +27,7 @@ def compile_paths(
     check: bool,
     hosts: Collection[str] = (),
     backward: bool = False,
+    tuning: Path | None = None,
 ) -> list[str]:
     """Returns the paths of all the export's files in `out`."""
     own_ir = (out / "ir").resolve()
@@ -34,6 +36,8 @@ def compile_paths(
         lambda file: is_generated(file) and (file.suffix == ".py" or file.resolve().is_relative_to(own_ir)),
     )
     contents, errors = read_files(sources)
+    if tuning and not errors:
+        apply_tuning(contents, tuning, targets)
     exports = _export_all(contents, targets, hosts, backward, errors)
     files = {
         name: text.encode(errors="backslashreplace") for each in exports for name, text in each.files.items()

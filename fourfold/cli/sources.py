@@ -20,6 +20,7 @@ from ..dsl.text import parse_kernels
 from ..runtime.fusion.elementwise import Elementwise
 from ..runtime.fusion.reduction import Folding
 from ..runtime.kernel import Kernel
+from ..runtime.tuning import Tuned
 from .importing import import_file, import_root, importing_from, shown
 from .terminal import Failure, report, working
 
@@ -46,6 +47,8 @@ class Contents:
     definitions: list[KernelDefinition] = field(default_factory=list)
     parsed: list[ir.Kernel] = field(default_factory=list)
     generic: list[KernelDefinition] = field(default_factory=list)
+    # Those of the definitions that have `ff.autotune`, by name.
+    tuned: dict[str, Tuned] = field(default_factory=dict)
     # The ops that have no kernel until they are called, by name.
     fused: dict[str, Elementwise | Folding] = field(default_factory=dict)
 
@@ -59,12 +62,20 @@ class Contents:
         for definition in self.definitions:
             try:
                 if only in (None, definition.name):
-                    kernels.append(compile_kernel(definition).kernel)
+                    kernels.append(self._compiled(definition))
             except CompileError as error:
                 errors.append(describe(error, definition))
         if errors:
             raise Failure(*errors)
         return kernels
+
+    def _compiled(self, definition: KernelDefinition) -> ir.Kernel:
+        kernel = compile_kernel(definition).kernel
+        if (tuned := self.tuned.get(definition.name)) is None:
+            return kernel
+        # Whoever launches it works the grid out from these.
+        note = f"Compiled with {tuned._described(definition.bindings)}."
+        return dataclasses.replace(kernel, doc=f"{kernel.doc}\n\n{note}".strip())
 
     def backward_kernels(self) -> list[ir.Kernel]:
         """The gradient of each kernel along all its float arrays. Raises a Failure as `kernels` does."""
@@ -167,6 +178,8 @@ def _read_python(file: SourceFile) -> Contents:
             raise Failure(f"{shown(file.path)}: {name!r} can't name a kernel; use a Python identifier")
         definition = dataclasses.replace(kernel.definition, name=name)
         (contents.generic if definition.unbound else contents.definitions).append(definition)
+        if isinstance(kernel, Tuned):
+            contents.tuned[name] = kernel
     return contents
 
 
@@ -180,11 +193,11 @@ def _own_fused(module: ModuleType) -> dict[str, Elementwise | Folding]:
     return {name: op for op, name in names.items()}
 
 
-def _own_kernels(module: ModuleType) -> dict[str, Kernel]:
+def _own_kernels(module: ModuleType) -> dict[str, Kernel | Tuned]:
     """The kernels that a module made, each under its function's name or else its first variable's."""
-    names: dict[Kernel, str] = {}
+    names: dict[Kernel | Tuned, str] = {}
     for name, value in vars(module).items():
-        if type(value) is Kernel and (value not in names or name == value.definition.name):
+        if type(value) in (Kernel, Tuned) and (value not in names or name == value.definition.name):
             names[value] = name
     # A kernel belongs to the module of its `def` if that has it, and else to the first to finish with it.
     owners: dict[int, object] = {}
