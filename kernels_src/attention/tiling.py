@@ -43,7 +43,8 @@ def choose_tiling(device: Any, itemsize: int, rows: int, depth: int, width: int,
     most = 64 if device.kind == "gpu" else 32 if is_vectorised else 16
     tiles = ((min(queries, most if rows > 8 else 8), min(keys, most)) for queries, keys in _GPU_TILES)
     queries, keys = next((each for each in tiles if fits(*each)), _GPU_TILES[-1])
-    threads = min(256, device.limits.max_block, max(32, queries * keys // 4)) if device.kind == "gpu" else 16
+    # Where a CPU plays a GPU, long unrolled threads cost more to compile or interpret than they save.
+    threads = min(256, device.limits.max_block, max(32, queries * keys // (4 if device.kind == "gpu" else 2)))
     return Tiling(queries, keys, depth, width, 1 if is_vectorised else threads)
 
 

@@ -1,5 +1,7 @@
 """Inputs and comparisons that the op tests share."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,10 @@ import pytest
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16, np.dtype(np.float64)]
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+# For tests of many large kernels, which take the CPU drivers too long to compile unless asked for alone.
+_ASKED = os.environ.get("FOURFOLD_TEST_DEVICES", "interpreter,cuda").split(",")
+_QUICK = [backend for backend in _ASKED if backend in ("interpreter", "cuda")]
+in_depth = pytest.mark.parametrize("device", _QUICK or _ASKED, indirect=True)
 
 
 def normal(shape, dtype=np.float32, seed=0):

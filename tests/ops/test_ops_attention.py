@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ops_support import BF16, each_float, exact, lacks, normal
+from ops_support import BF16, each_float, exact, in_depth, lacks, normal
 
 import fourfold as ff
 from fourfold import ops
@@ -60,6 +60,7 @@ def test_the_reference_agrees_with_pytorch():
 
 
 @each_float
+@in_depth
 def test_causal_with_grouped_heads_and_any_lengths(device, dtype):
     if lacks(device, dtype):
         return
@@ -69,6 +70,7 @@ def test_causal_with_grouped_heads_and_any_lengths(device, dtype):
         assert_attends(ops.flash_attention_causal(q, k, v), q, k, v, causal=True)
 
 
+@in_depth
 def test_any_leading_axes(device):
     for heads in (), (3,), (2, 1, 3):
         q, k, v = operands(heads, 19, 35, 16)
@@ -77,11 +79,13 @@ def test_any_leading_axes(device):
 
 
 @pytest.mark.parametrize(("size", "width"), [(1, 1), (33, 7), (256, 256)])
+@in_depth
 def test_head_sizes(device, size, width):
     check(*operands((2,), 11, 13, size, width=width))
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
+@in_depth
 def test_masks_broadcast_and_may_hide_whole_rows(device, dtype):
     queries, keys = 21 * stretch(device), 35 * stretch(device)
     q, k, v = operands((2, 3, 2), queries, keys, 16, dtype)
@@ -97,6 +101,7 @@ def test_masks_broadcast_and_may_hide_whole_rows(device, dtype):
     assert_attends(ops.flash_attention(q, k, v, flat), q, k, v, mask=flat.reshape(2, 3, 2, queries, keys))
 
 
+@in_depth
 def test_a_mask_with_causal_and_the_lowest_finite_value(device):
     q, k, v = operands((4,), 20, 21, 16, np.float16)
     check(q, k, v, mask=normal((20, 21), np.float16), causal=True)
@@ -106,6 +111,7 @@ def test_a_mask_with_causal_and_the_lowest_finite_value(device):
     check(q, k, v, mask=mask)
 
 
+@in_depth
 def test_extreme_scores_and_scales(device):
     q, k, v = operands((4,), 20, 21, 16)
     check(q * 1e8, k * 1e8, v)
@@ -113,6 +119,7 @@ def test_extreme_scores_and_scales(device):
         check(q, k, v, scale=scale)
 
 
+@in_depth
 def test_nan_reaches_only_its_own_row(device):
     if device.backend == "webgpu":
         return
@@ -135,6 +142,7 @@ def test_decoding_splits_the_keys(device, dtype, monkeypatch):
     assert len(merged) == 3
 
 
+@in_depth
 def test_causal_splits_may_be_empty(device, monkeypatch):
     monkeypatch.setattr(forward, "choose_splits", lambda *_: 3)
     check(*operands((2,), 70 * stretch(device), 70 * stretch(device), 16), causal=True)
@@ -148,6 +156,7 @@ def test_packed_heads(device):
     assert_attends(found.reshape(2, length, 3, 16).swapaxes(1, 2), q, k, v, causal=True)
 
 
+@in_depth
 def test_views_and_an_output_that_is_an_input(device):
     q, k, v = operands((2, 2), 19, 23, 16)
     on_device, cache = ff.asarray(q), np.full((2, 2, 40, 16), np.nan, np.float32)
@@ -157,6 +166,7 @@ def test_views_and_an_output_that_is_an_input(device):
     assert_attends(on_device.numpy(), q, k, v)
 
 
+@in_depth
 def test_empty_arrays(device):
     for heads, queries, keys in ((0,), 3, 4), ((2,), 0, 4), ((2,), 3, 0):
         found = ops.flash_attention(*operands(heads, queries, keys, 8))
@@ -164,6 +174,7 @@ def test_empty_arrays(device):
     assert ops.scaled_dot_product_attention_causal(*operands((), 0, 0, 8), 4, 2).shape == (0, 8)
 
 
+@in_depth
 def test_the_exported_kernel_launches_as_it_says(device):
     q, k, v = operands((1, 2), 19, 21, 48)
     mask, out = normal((1, 1, 19, 21)), np.empty_like(q)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ops_support import BF16, each_float, exact, lacks, normal
+from ops_support import BF16, each_float, exact, in_depth, lacks, normal
 
 import fourfold as ff
 from fourfold import ops
@@ -37,12 +37,14 @@ def check(shape, kernel, dtype=np.float32, padding=0, sides=None, biased=True, l
 
 
 @each_float
+@in_depth
 def test_each_type(device, dtype):
     if not lacks(device, dtype):
         check((2, 24, 7, 9), (40, 24, 3, 3), dtype, padding=1, layouts="last")
 
 
 @pytest.mark.parametrize("channels", [3, 19])
+@in_depth
 def test_strides_padding_and_dilation(device, channels):
     shape, kernel = (3, channels, 9, 11), (5, channels, 3, 2)
     check(shape, kernel)
@@ -56,12 +58,14 @@ def test_strides_padding_and_dilation(device, channels):
     check(shape, (5, channels, 9, 11))
 
 
+@in_depth
 def test_groups(device):
     check((2, 38, 5, 5), (10, 19, 3, 3), groups=2, padding=1)
     check((2, 7, 5, 5), (21, 1, 3, 3), groups=7, stride=2)
     check((1, 1, 1, 1), (1, 1, 1, 1), biased=False, layouts="last")
 
 
+@in_depth
 def test_an_infinity_reaches_only_its_own_windows_and_group(device):
     x, w = whole((1, 6, 9, 11)), abs(whole((10, 3, 3, 2))) + 1
     x[0, 0, 5, 4] = np.inf
@@ -69,12 +73,14 @@ def test_an_infinity_reaches_only_its_own_windows_and_group(device):
     np.testing.assert_array_equal(ops.conv2d(x, w, bias, groups=2), reference(x, w, bias, groups=2))
 
 
+@in_depth
 def test_fractions_are_summed_in_f32(device):
     x, w, bias = normal((2, 24, 7, 9)), normal((40, 24, 3, 3)), normal(40)
     found = ops.conv2d_nhwc(last(x), w.transpose(2, 3, 1, 0), bias)
     np.testing.assert_allclose(found, last(reference(x, w, bias)), atol=1e-4)
 
 
+@in_depth
 def test_views_an_output_that_is_an_input_and_an_empty_batch(device):
     x, w = whole((2, 5, 6, 14)), whole((5, 5, 3, 3))
     view = ff.asarray(x)[:, :, ::-1, ::2]
@@ -83,6 +89,7 @@ def test_views_an_output_that_is_an_input_and_an_empty_batch(device):
     assert ops.conv2d(x[:0], w).shape == (0, 5, 4, 12)
 
 
+@in_depth
 def test_boxes_and_the_exported_kernel(device):
     x, w, bias = whole((3, 12, 5, 7)), whole((12, 12, 3, 2)), whole((12,))
     expected = last(reference(x, w, bias, sides=((2, 2), (1, 0)), dilation=(2, 1)))
