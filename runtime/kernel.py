@@ -86,27 +86,7 @@ class Kernel(Launcher):
         run_backward(self, Call(args, named, grads, before or {}, threads, blocks))
 
     def _constant(self, parameter: Parameter, value: Any) -> Any:
-        wanted = parameter.annotation
-        scalar = as_type(wanted)
-        if scalar is not None:
-            kind = (
-                numbers.Real
-                if scalar.is_float
-                else numbers.Integral
-                if scalar.is_integer
-                else bool | np.bool_
-            )
-            if isinstance(value, kind):
-                return (wanted if wanted in (int, float, bool) else scalar)(value)
-        elif wanted is not str or isinstance(value, str):
-            with contextlib.suppress(TypeError):
-                hash(value)
-                return value
-            wanted = "value that can't change, such as a tuple"
-        wanted_name = getattr(wanted, "__name__", wanted)
-        raise TypeError(
-            f"{self.__name__}: '{parameter.name}' must be a constant {wanted_name}, not {value!r}"
-        )
+        return checked_constant(self.__name__, parameter, value)
 
     def _free_parameters(self) -> list[Parameter]:
         bound = self.definition.bindings
@@ -143,6 +123,22 @@ class Kernel(Launcher):
             instance = Instance(signature_of(compiled.kernel), compiled.kernel, compiled.watches)
             self._instances[key] = instance
         return instance
+
+
+def checked_constant(owner: str, parameter: Parameter, value: Any) -> Any:
+    wanted = parameter.annotation
+    scalar = as_type(wanted)
+    if scalar is not None:
+        kind = numbers.Real if scalar.is_float else numbers.Integral if scalar.is_integer else bool | np.bool_
+        if isinstance(value, kind):
+            return (wanted if wanted in (int, float, bool) else scalar)(value)
+    elif wanted is not str or isinstance(value, str):
+        with contextlib.suppress(TypeError):
+            hash(value)
+            return value
+        wanted = "value that can't change, such as a tuple"
+    wanted_name = getattr(wanted, "__name__", wanted)
+    raise TypeError(f"{owner}: '{parameter.name}' must be a constant {wanted_name}, not {value!r}")
 
 
 def _type_variable(parameter: Parameter) -> str | None:

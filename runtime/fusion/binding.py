@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
+from ...dsl import ir
 from ...dsl.definitions import Func, Parameter
 from ...dsl.errors import CompileError
 from ...dsl.frontend.values import (
@@ -20,13 +21,13 @@ from ...dsl.frontend.values import (
     constant_key,
     describe,
     from_python,
-    is_immutable,
     is_numeric,
 )
 from ...dsl.types import BOOL, F32, F64, I32, I64, TYPE_OF_DTYPE, Array, Type, as_type
 from .. import scalars, tensors
 from ..array import DeviceArray
 from ..interop import dtype_of
+from ..kernel import checked_constant
 from .writer import Writer, subscript
 
 if TYPE_CHECKING:
@@ -66,10 +67,10 @@ def classify(op: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> 
 
     def argument(parameter: Parameter, value: Any) -> Argument:
         where = f"{op}: '{parameter.name}'"
-        if parameter.kind == "const" or value is None:
-            if not is_immutable(value):
-                raise TypeError(f"{where} must be a constant that can't change, not {type(value).__name__}")
-            return Argument(parameter, "const", value=value)
+        if value is None:
+            return Argument(parameter, "const")
+        if parameter.kind == "const":
+            return Argument(parameter, "const", value=checked_constant(op, parameter, value))
         if isinstance(value, Type):
             _check_declared(where, parameter, value)
             return Argument(parameter, "table" if parameter.kind == "array" else "each", value)
@@ -157,6 +158,7 @@ class Probe:
     def call(self, function: Func[..., Any], values: Sequence[Value]) -> Value:
         from ...dsl.analysis.usage import written_arrays
         from ...dsl.frontend import calls
+        from ...dsl.traverse import expressions
 
         source, builder = function.source, self.builder
         span = builder.span = source.span(source.node)
@@ -166,9 +168,10 @@ class Probe:
         name = source.function.__name__
         if not is_numeric(result) or result == Group(tuple, ()):
             raise CompileError(f"'{name}' must return a number or several, not {describe(result)}", span)
-        written = written_arrays(tuple(builder.statements))
-        if builder.cooperative or any(builder.arrays[each].decl.space == "global" for each in written):
-            hint = "use @ff.kernel to write to arrays, or for threads that cooperate"
+        body = tuple(builder.statements)
+        writes = any(builder.arrays[each].decl.space == "global" for each in written_arrays(body))
+        if writes or builder.cooperative or any(isinstance(each, ir.Query) for each in expressions(body)):
+            hint = "use @ff.kernel to write to arrays, to ask for a thread's position, or to cooperate"
             raise CompileError(f"'{name}' must do nothing but compute its result", span, hint)
         return result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from .binding import Argument, are_current, classify, is_array
 if TYPE_CHECKING:
     from ...dsl.frontend.builder import Watch
 
+_Value = TypeVar("_Value")
 # Queues the kernels, given every argument and where each result goes.
 Run = Callable[[Sequence[Any], Sequence[DeviceArray]], None]
 
@@ -90,6 +91,8 @@ class Dispatcher:
         self._constants = [k for k, parameter in enumerate(parameters) if parameter.kind == "const"]
         self._variables = [k for k, parameter in enumerate(parameters) if parameter.kind != "const"]
         self._plans: dict[Hashable, tuple[Plan, dict[Hashable, Run]]] = {}
+        # The calls that had only device arrays, and at most one `out`, which the kernels wrote themselves.
+        self._quick: dict[Hashable, tuple[Plan, Run]] = {}
 
     def _key(self, values: Sequence[Any], options: Hashable) -> Hashable:
         key = [value._spec if type(value) is DeviceArray else type(value) for value in values]
@@ -98,16 +101,28 @@ class Dispatcher:
         return options, *key
 
     def __call__(self, values: Sequence[Any], options: Hashable = None, out: Any = None) -> Any:
-        # Only a call whose arrays are all device arrays can have the key of a plan.
-        found = self._plans.get(self._key(values, options)) if out is None else None
-        if found is None or not are_current(found[0].watches) or None not in found[1]:
-            return self._general(values, options, out)
-        plan, runs = found
-        results = [DeviceArray(spec.device.pool.take(spec.reach[1]), spec) for spec in plan.results]
-        runs[None](values, results)
-        return results[0] if plan.is_single else tuple(results)
+        key = self._key(values, options), out if out is None else type(out) is DeviceArray and out._spec
+        found = self._quick.get(key)
+        if found is None or not are_current(found[0].watches):
+            return self._general(values, options, out, key)
+        plan, run = found
+        if out is None:
+            results = [DeviceArray(spec.device.pool.take(spec.reach[1]), spec) for spec in plan.results]
+            run(values, results)
+            return results[0] if plan.is_single else tuple(results)
+        for k in self._variables:
+            if type(value := values[k]) is DeviceArray and not self._may_write(plan, k, value, out):
+                return self._general(values, options, out, key)
+        run(values, (out,))
+        return out
 
-    def _general(self, given: Sequence[Any], options: Hashable, out: Any) -> Any:
+    def _may_write(self, plan: Plan, position: int, argument: DeviceArray, out: DeviceArray) -> bool:
+        """Whether the kernels may write `out` while they read this argument."""
+        return not overlaps(argument, out) or (
+            plan.in_place and self._parameters[position].kind == "value" and identical(argument, out)
+        )
+
+    def _general(self, given: Sequence[Any], options: Hashable, out: Any, key: Hashable) -> Any:
         outs = () if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
         positions = [k for k in self._variables if is_array(given[k])]
         arrays = {self._parameters[k].name: given[k] for k in positions}
@@ -118,16 +133,23 @@ class Dispatcher:
         for k, array in zip(positions, call.arrays, strict=False):
             values[k] = array
         shapes = tuple(self._shape_of_out(each) for each in outs if each is not None)
-        plan, runs = self._plan(call.device, values, options, shapes, is_placed=bool(positions))
-        if not outs:
+        plan, runs = self._plan(call.device, values, options, shapes)
+        if outs:
+            results = self._into(outs, iter(call.arrays[len(positions) :]), plan, values, positions)
+        else:
             results = [call.output(spec.shape, spec.dtype) for spec in plan.results]
-            self._run(plan, runs, values, results)
-            delivered = call.finish() if results else ()
-            return (delivered,) if len(results) == 1 and not plan.is_single else delivered
-        results = self._into(outs, iter(call.arrays[len(positions) :]), plan, values, positions)
-        self._run(plan, runs, values, results)
-        _deliver(outs, results)
-        return outs[0] if plan.is_single else outs
+        specs = tuple([result._spec for result in results])
+        if (run := runs.get(specs)) is None:
+            run = _kept(runs, specs, plan.prepare(specs) if any(spec.size for spec in specs) else _nothing)
+        run(values, results)
+        is_direct = out is None or (plan.is_single and results[0] is out)
+        if is_direct and all(values[k] is given[k] for k in positions):
+            _kept(self._quick, key, (plan, run))
+        if outs:
+            _deliver(outs, results)
+            return outs[0] if plan.is_single else outs
+        delivered = call.finish() if results else ()
+        return (delivered,) if len(results) == 1 and not plan.is_single else delivered
 
     def _shape_of_out(self, out: Any) -> Shape:
         if type(out) is DeviceArray:
@@ -139,24 +161,17 @@ class Dispatcher:
         return tuple(out.shape)
 
     def _plan(
-        self,
-        device: Device,
-        values: Sequence[Any],
-        options: Hashable,
-        shapes: tuple[Shape, ...],
-        is_placed: bool,
+        self, device: Device, values: Sequence[Any], options: Hashable, shapes: tuple[Shape, ...]
     ) -> tuple[Plan, dict[Hashable, Run]]:
-        key = self._key(values, options)
-        key = key if is_placed and not shapes else (key, device, shapes)
+        key = self._key(values, options), device, shapes
         found = self._plans.get(key)
         if found is None or not are_current(found[0].watches):
             pairs = list(zip(self._parameters, values, strict=True))
             arguments = classify(self._name, self._parameters, [self._stand_in(*pair) for pair in pairs])
             specs = {a.name: v._spec for a, v in zip(arguments, values, strict=True) if a.kind == "each"}
             plan = self._make_plan(Request(device, arguments, specs, options, shapes))
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            found = self._plans[key] = plan, {}
+            runs: dict[Hashable, Run] = {}
+            found = _kept(self._plans, key, (plan, runs))
         return found
 
     def _stand_in(self, parameter: Parameter, value: Any) -> Any:
@@ -166,17 +181,6 @@ class Dispatcher:
         elif isinstance(value, Type):
             raise TypeError(f"{self._name}: '{parameter.name}' must be an array or a number, not a type")
         return TYPE_OF_DTYPE[value.dtype] if type(value) is DeviceArray else value
-
-    def _run(
-        self, plan: Plan, runs: dict[Hashable, Run], values: Sequence[Any], results: Sequence[DeviceArray]
-    ) -> None:
-        specs = tuple([result._spec for result in results])
-        key = None if specs == plan.results else specs
-        if (run := runs.get(key)) is None:
-            if len(runs) >= MAX_PLANS:
-                runs.clear()
-            run = runs[key] = plan.prepare(specs) if any(spec.size for spec in specs) else _nothing
-        run(values, results)
 
     def _into(
         self, outs: Sequence[Any], residents: Any, plan: Plan, values: Sequence[Any], positions: Sequence[int]
@@ -194,11 +198,7 @@ class Dispatcher:
         results = []
         for place, spec in zip(places, plan.results, strict=True):
             is_direct = type(place) is DeviceArray and (plan.in_place or place._spec.contiguous)
-            for k in positions if is_direct else ():
-                if overlaps(values[k], place):
-                    is_same = self._parameters[k].kind == "value" and identical(values[k], place)
-                    is_direct = is_direct and plan.in_place and is_same
-            if not is_direct:
+            if not (is_direct and all(self._may_write(plan, k, values[k], place) for k in positions)):
                 place = allocate(spec_for(spec.device, place.dtype, spec.shape, None, 0))
             results.append(place)
         return results
@@ -211,6 +211,13 @@ class Dispatcher:
             raise ValueError(f"{self._name}: 'out' must have shape {spec.shape}, not {out.shape}")
         if not (type(out) is DeviceArray and out._spec.contiguous):
             check_writable("out", out)
+
+
+def _kept(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> _Value:
+    if len(cache) >= MAX_PLANS:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _nothing(values: Sequence[Any], results: Sequence[DeviceArray]) -> None:

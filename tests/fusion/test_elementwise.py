@@ -85,6 +85,8 @@ def test_out_may_overlap_an_argument(device):
     host = whole(600)
     x = ff.asarray(host)
     assert axpy(x, x, out=x) is x
+    # The same specs, first with no overlap.
+    axpy(x[:-4], x[:-4], out=ff.empty(600)[4:])
     axpy(x[:-4], x[:-4], out=x[4:])
     axpy(x, x[7], out=x)
     expected = np.concatenate([3 * host[:4], 9 * host[:-4]])
@@ -242,6 +244,10 @@ def test_bad_calls_name_their_cause(interpreter):
     def cooperates(x):
         return ff.block_sum(x)
 
+    @ff.elementwise
+    def position(x):
+        return ff.global_id()
+
     x, kept = whole(3), whole(3)
     read_only = np.broadcast_to(x, 3)
     for call, error, message in [
@@ -263,6 +269,7 @@ def test_bad_calls_name_their_cause(interpreter):
         (lambda: single(x, x), TypeError, "'N' must be a constant"),
         (lambda: single(x, 1.5), TypeError, "'N' must be a constant int"),
         (lambda: nothing(x), ff.CompileError, "must return a number"),
+        (lambda: position(x), ff.CompileError, "nothing but compute"),
         (lambda: cooperates(x), ff.CompileError, "nothing but compute"),
     ]:
         with pytest.raises(error, match=message):
