@@ -140,6 +140,16 @@ def test_narrow_floats_keep_their_type(place):
     assert {each.dtype for each in results_and_gradients(gated_op, [x, gate], ())} == {torch.bfloat16}
 
 
+def test_defaults_and_keywords(place):
+    @ff.elementwise
+    def capped(x: f32, cap: float = np.inf, *, TIMES: Const[int] = 2):
+        return ff.min(x, cap) * TIMES
+
+    op, x = ff.torch_op(capped), torch.tensor([1.0, 5.0], device=place, requires_grad=True)
+    (op(x) + op(x, 3.0, TIMES=10)).sum().backward()
+    assert (op(x, TIMES=3).tolist(), x.grad.tolist()) == ([3, 15], [12, 2])
+
+
 def test_a_given_backward_replaces_the_derived_one(place):
     straight_through = ff.torch_op(gated, backward=lambda grad, x, gate, slope: (grad, None))
     x, gate = tensors([(4,), (4,)], place)

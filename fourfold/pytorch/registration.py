@@ -53,11 +53,9 @@ def torch_op(
         )
     name = name or _fresh_name(function.__name__)
     returns = "Tensor" if adapter.results == 1 else f"({', '.join(['Tensor'] * adapter.results)})"
-    defaults = [each.default for each in adapter.inputs]
 
-    # PyTorch leaves out the last arguments if they equal their defaults.
     def run(*values: Any) -> Any:
-        results = adapter.run(*values, *defaults[len(values) :])
+        results = adapter.run(*schema.completed(adapter.inputs, values))
         if adapter.results == 1:
             return _unshared([results], values)[0]
         return results and tuple(_unshared(results, values))
@@ -65,7 +63,7 @@ def torch_op(
     op = torch.library.custom_op(
         name, run, mutates_args=mutated, schema=f"({schema.declared(adapter.inputs, mutated)}) -> {returns}"
     )
-    op.register_fake(lambda *values: (fake or adapter.fake)(*values, *defaults[len(values) :]))
+    op.register_fake(lambda *values: (fake or adapter.fake)(*schema.completed(adapter.inputs, values)))
     if gradients := _given_gradients(name, backward, adapter) if backward else adapter.gradients:
         _register_gradients(op, name, adapter, gradients)
     return op
@@ -115,7 +113,7 @@ def _register_gradients(op: Any, name: str, adapter: Adapter, gradients: Gradien
     def run(grads: Sequence[Any], wanted: Sequence[bool], *values: Any) -> list[Any]:
         results = []
         for each, value, found, is_wanted in zip(
-            inputs, values, gradients(grads, values, wanted), wanted, strict=True
+            inputs, values, gradients(grads, schema.completed(inputs, values), wanted), wanted, strict=True
         ):
             if is_wanted:
                 if found is not None and found.shape != value.shape:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
+import math
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,12 +57,27 @@ def of_number(op: str, parameter: Parameter, default: Any) -> Input:
     )
 
 
+def _is_literal(value: Any) -> bool:
+    return type(value) in _PLAIN and (type(value) is not float or math.isfinite(value))
+
+
 def declared(inputs: Sequence[Input], mutated: Sequence[str] = (), defaults: bool = True) -> str:
+    """None stands for a default that a schema can't spell, such as infinity."""
     parts = []
     for position, each in enumerate(inputs):
         spelling = each.type.replace("Tensor", f"Tensor(a{position}!)") if each.name in mutated else each.type
+        value = json.dumps(each.default) if isinstance(each.default, str) else each.default
+        if each.default is not _NO_DEFAULT and not _is_literal(each.default):
+            spelling, value = spelling.rstrip("?") + "?", None
         # Only the last arguments of a schema may have defaults.
         has_default = defaults and all(later.default is not _NO_DEFAULT for later in inputs[position:])
-        value = json.dumps(each.default) if isinstance(each.default, str) else each.default
         parts.append(f"{spelling} {each.name}" + f"={value}" * has_default)
     return ", ".join(parts)
+
+
+def completed(inputs: Sequence[Input], values: Sequence[Any]) -> list[Any]:
+    """Every argument of a call. PyTorch leaves out the last ones if they equal their defaults."""
+    pairs = itertools.zip_longest(inputs, values)
+    return [
+        each.default if value is None and each.default is not _NO_DEFAULT else value for each, value in pairs
+    ]
