@@ -27,8 +27,9 @@ class Problem(NamedTuple):
     cols: int
     depth: int
     itemsize: int
-    # Whether it is the usual product, with operands that the copy engine can fetch.
+    # Whether it is the usual product, and not a semiring's.
     is_plain: bool = True
+    # Whether the operands' rows are whole vectors.
     is_aligned: bool = True
     can_split: bool = True
 
@@ -39,11 +40,10 @@ _HOPPER = (
     Tiling(128, 128, 64, 256, 2850),
     Tiling(128, 64, 128, 256, 1900),
     Tiling(64, 128, 128, 128, 1900),
-    Tiling(64, 64, 128, 128, 1400),
-    Tiling(32, 64, 128, 128, 900, swapped=True),
-    Tiling(16, 64, 128, 128, 520, swapped=True),
-    Tiling(8, 64, 128, 128, 280, swapped=True),
-    Tiling(64, 8, 128, 128, 280),
+    Tiling(64, 64, 128, 128, 1450),
+    Tiling(32, 64, 128, 128, 1000, swapped=True),
+    Tiling(16, 64, 128, 128, 700, swapped=True),
+    Tiling(64, 8, 128, 128, 340),
 )
 _MATRIX_UNITS = (
     Tiling(128, 128, 64, 128, 1400),
@@ -51,9 +51,10 @@ _MATRIX_UNITS = (
     Tiling(16, 64, 64, 128, 300, swapped=True),
     Tiling(64, 8, 64, 128, 150),
 )
+# Without matrix units, by the name of the target.
 _LARGE = {
     "cuda": (Tiling(128, 256, 16, 256, 175), Tiling(128, 128, 16, 128, 165)),
-    "webgpu": (Tiling(128, 128, 8, 128, 145),),
+    "wgsl": (Tiling(128, 128, 16, 256, 135), Tiling(128, 128, 8, 256, 120)),
 }
 _LARGE_ELSEWHERE = (Tiling(128, 128, 16, 128, 155),)
 _SMALL = (Tiling(64, 64, 16, 128, 110), Tiling(8, 64, 32, 128, 30), Tiling(64, 8, 32, 128, 30))
@@ -66,7 +67,7 @@ _USUAL_UNITS = {"gpu": 64, "cpu": 4}
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 _LEAST_SHARE = 256
 # Nanoseconds to start a tile and to launch a kernel, and bytes that memory moves in a nanosecond.
-_TILE_NS, _LAUNCH_NS, _BANDWIDTH = 500, 2500, 4000
+_TILE_NS, _LAUNCH_NS, _BANDWIDTH = 500, 3000, 4000
 
 
 def count(extent: int, size: int) -> int:

@@ -26,11 +26,11 @@ def on(*backends):
     return pytest.mark.parametrize("device", [each for each in backends if each in selected], indirect=True)
 
 
-# Tests of the host's logic need many variants of the kernels, and the CPU drivers take seconds for each.
-thorough = on("interpreter", "cuda")
+# Tests of the host's logic need many variants of the kernels, and a driver takes seconds to compile each.
+thorough = on("interpreter")
 
 
-@thorough
+@on("interpreter", "cuda")
 @each_float
 def test_matmul_of_each_type(device, dtype):
     a, b = normal((37, 19), dtype), normal((19, 43), dtype, 1)
@@ -144,7 +144,7 @@ def test_each_activation(device, name):
     check_activation(name, np.float32)
 
 
-@thorough
+@on("interpreter", "cuda")
 def test_an_activation_of_a_narrow_type(device):
     check_activation("silu", np.float16)
 
@@ -264,6 +264,7 @@ def test_every_tiling_of_a_gpu(device, forced):
     ("left", "right"),
     [
         ((1, 4096), (4096, 520)),
+        ((8, 0), (0, 64)),
         ((523, 1021), (1021, 769)),
         ((37, 83), (83, 19)),
         ((3, 1, 200, 72), (2, 72, 136)),
