@@ -187,4 +187,8 @@ def elementwise(function: Callable[..., Any] | None = None, /, *, fast_math: boo
     """Make a scalar function an op that broadcasts over arrays, in one kernel. It stays a device function."""
     if function is None:
         return functools.partial(elementwise, fast_math=fast_math)
-    return Elementwise(function.source.function if type(function) is Func else function, fast_math)
+    if type(function) is not Func:
+        return Elementwise(function, fast_math)
+    op = Elementwise(function.source.function, fast_math)
+    op.rule = function.rule
+    return op

@@ -9,7 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fourfold as ff
 from fourfold import Array, Const, f16, f32, f64, i32
+from fourfold.codegen.compiler import compile_variant
+from fourfold.codegen.targets import CUDA
 from fourfold.lang import broadcast_to
+from fourfold.runtime.instance import Instance
+from fourfold.runtime.plan import layout_of
 
 T = TypeVar("T")
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -349,3 +353,36 @@ def test_backward_keeps_f64(interpreter):
     dx, dgate, _ = gated.backward(np.full(6, 0.1), x, np.array(1 / 3), 0.3)
     assert_allclose(dx, 0.1 * np.cos(x) / 3, 1e-14)
     assert_allclose(dgate, 0.1 * np.sin(x).sum(), 1e-14)
+
+
+def test_backward_follows_a_custom_rule(interpreter):
+    @ff.elementwise
+    def stepped(x: f32) -> f32:
+        return ff.floor(x)
+
+    x = ff.asarray(whole(5))
+    assert not stepped.backward(x, x)[0].numpy().any()
+
+    @stepped.derivative
+    def straight_through(x):
+        return 1.0
+
+    assert_array_equal(stepped.backward(x, x)[0].numpy(), whole(5))
+
+
+def test_broadcasts_and_their_gradients_move_16_bytes_at_a_time(interpreter, monkeypatch):
+    texts, plan = [], Instance.plan
+
+    def with_cuda_text(instance, request):
+        layouts = [layout_of(array._spec, 0, True, False) for array in request.arrays]
+        texts.append(compile_variant(instance.kernel, CUDA, layouts, (), False)[0])
+        return plan(instance, request)
+
+    monkeypatch.setattr(Instance, "plan", with_cuda_text)
+    op, x, bias = ff.elementwise(axpy.source.function), whole(16, 64), whole(64)
+    op(x, bias)
+    op.backward(x, x, bias)
+    forward, backward, *_ = texts
+    for text, arrays in ((forward, ("x", "y", "out")), (backward, ("grad_output", "dx", "dy"))):
+        assert all(f"float4*)&{array}[" in text for array in arrays)
+    assert "atomic" not in backward
