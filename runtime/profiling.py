@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import files, steps
+from . import steps
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ class Profile:
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which Perfetto opens too. Each device has a track."""
+        # Loaded only now, to keep `import fourfold` quick.
+        from . import files
+
         tracks = {device: n for n, device in enumerate(dict.fromkeys(event.device for event in self.events))}
         names = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": track, "args": {"name": device}}
