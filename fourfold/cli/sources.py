@@ -169,8 +169,8 @@ def _read_python(file: SourceFile) -> Contents:
     contents = Contents(file)
     module, declared = import_file(file.path), {}
     for name, op in _own_fused(module).items():
-        if isinstance(op, Elementwise) and (kernel := op.declared_kernel()):
-            declared[name] = kernel
+        if isinstance(op, Elementwise) and (typed := op.declared_kernel()):
+            declared[name] = typed
         else:
             contents.fused[name] = op
     for name, kernel in (_own_kernels(module) | declared).items():
