@@ -7,7 +7,6 @@ registers, so that only a small array of partial sums is left for a reduction.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -160,28 +159,16 @@ def _prepare(typed: Typed, request: Request, shape: Shape, results: Sequence[Spe
     grads = request.arguments[len(typed.arguments) :]
     key = "backward", form, tuple(each.key for each in grads)
     if key not in typed.kernels:
-        typed.kernels[key] = _write(typed, grads, form)
+        typed.kernels[key] = _Text(typed, grads, form).kernel()
     launch, inputs, threads = typed.kernels[key]._call, kernel_inputs(request.arguments, views), tuple(grid)
-    extents = [axis.extent for axis in axes]
-    outs, sums = views[len(specs) :], {}
-    for k, (_, own) in enumerate(form.gradients):
-        if form.is_summed(own):
-            partial_shape = tuple(extents[a] if a in own else grid[a] for a in range(form.rank))
-            partial = dense(request.device, TYPE_OF_DTYPE[outs[k].dtype].computed, partial_shape)
-            steps = (axis.strides[len(specs) + k] for axis in axes)
-            left = [
-                Axis(n, (stride, 0, step))
-                for n, stride, step in zip(partial_shape, partial.strides, steps, strict=True)
-            ]
-            sums[k] = (
-                partial,
-                stages.reduce(_sum_of(TYPE_OF_DTYPE[partial.dtype]), [partial], left, [outs[k]], 0, False),
-            )
-    walk = (
-        []
-        if form.walked is None
-        else [extents[form.walked] // (form.lanes if form.walked == form.rank - 1 else 1)]
-    )
+    outs = views[len(specs) :]
+    sums = {
+        k: _partial_sums(outs[k], [Axis(a.extent, (a.strides[len(specs) + k],)) for a in axes], grid)
+        for k, (_, own) in enumerate(form.gradients)
+        if form.is_summed(own)
+    }
+    runs = [*(axis.extent for axis in axes[:-1]), axes[-1].extent // form.lanes]
+    walk = [] if form.walked is None else [runs[form.walked]]
 
     def run(values: Sequence[Any], arrays: Sequence[DeviceArray]) -> None:
         targets = list(map(viewed, arrays, outs))
@@ -191,6 +178,15 @@ def _prepare(typed: Typed, request: Request, shape: Shape, results: Sequence[Spe
             add_up((written[k],), (targets[k],))
 
     return run
+
+
+def _partial_sums(gradient: Spec, axes: Sequence[Axis], grid: Sequence[int]) -> tuple[Spec, Run]:
+    """An array with a sum from each thread, and what adds those up. `axes` have the gradient's strides."""
+    shape = tuple(axis.extent if axis.strides[0] else n for axis, n in zip(axes, grid, strict=True))
+    element = TYPE_OF_DTYPE[gradient.dtype].computed
+    sums = dense(gradient.device, element, shape)
+    left = [Axis(shape[k], (sums.strides[k], 0, *axis.strides)) for k, axis in enumerate(axes)]
+    return sums, stages.reduce(_sum_of(element), [sums], left, [gradient], 0, is_first=False)
 
 
 def _with_walk(
@@ -225,7 +221,6 @@ def _with_walk(
 
 def _derivative(typed: Typed, grads: Sequence[Argument], positions: Sequence[int]) -> Func[..., Any]:
     """A function of the arguments and of the results' gradients, that gives a tuple of gradients."""
-
     passed = [each for each in (*typed.arguments, *grads) if each.kind != "const"]
     writer = Writer(f"{typed.op.__name__}_weighted", (each.name for each in passed))
     for each in passed:
@@ -240,67 +235,67 @@ def _derivative(typed: Typed, grads: Sequence[Argument], positions: Sequence[int
     return grad(func(writer.function()), argnum=numbers)
 
 
-def _write(typed: Typed, grads: Sequence[Argument], form: _Form) -> Kernel:
-    arguments = (*typed.arguments, *grads)
-    writer = Writer(f"{typed.op.__name__}_backward", (a.name for a in arguments if a.kind != "const"))
-    inputs, last = Inputs(writer, arguments), form.rank - 1
-    derivative = writer.outside("derivative", _derivative(typed, grads, [k for k, _ in form.gradients]))
-    outs = []
-    for position, kept in form.gradients:
-        element = arguments[position].type
-        stored = element.computed if form.is_summed(kept) else element
-        outs.append(writer.parameter(writer.fresh(f"d{arguments[position].name}"), array_of(stored)))
-    ids = [writer.let("ijklmnpq"[axis], f"{writer.ff}.global_id({axis})") for axis in range(form.rank)]
+class _Text:
+    """The kernel takes the arguments, the results' gradients, its own outputs, and where a walk stops."""
 
-    def places(at: Sequence[str]) -> list[list[str]]:
+    def __init__(self, typed: Typed, grads: Sequence[Argument], form: _Form) -> None:
+        self._form, self._arguments, self._fast_math = form, (*typed.arguments, *grads), typed.op.fast_math
+        names = (each.name for each in self._arguments if each.kind != "const")
+        self._writer = writer = Writer(f"{typed.op.__name__}_backward", names)
+        self._inputs, self._outs = Inputs(writer, self._arguments), []
+        self._derivative = writer.outside(
+            "derivative", _derivative(typed, grads, [k for k, _ in form.gradients])
+        )
+        for position, kept in form.gradients:
+            argument = self._arguments[position]
+            stored = argument.type.computed if form.is_summed(kept) else argument.type
+            self._outs.append(writer.parameter(writer.fresh(f"d{argument.name}"), array_of(stored)))
+        self._ids = writer.positions("global_id", form.rank)
+        # The variable that sums each element of a gradient along the walk.
+        self._totals: dict[tuple[int, tuple[str, ...]], str] = {}
+
+    def kernel(self) -> Kernel:
+        if self._form.walked is None:
+            self._step(self._ids)
+        else:
+            self._walk(self._form.walked)
+        return self._writer.kernel(fast_math=self._fast_math)
+
+    def _walk(self, walked: int) -> None:
+        writer, ids = self._writer, self._ids
+        stop, position = writer.parameter(writer.fresh("stop"), int), writer.fresh("position")
+        for k, (_, kept) in enumerate(self._form.gradients):
+            for cell in () if walked in kept else self._cells(ids, kept):
+                self._totals[k, cell] = writer.let("total", "0.0")
+        with writer.block(f"for {position} in range({ids[walked]}, {stop}, {writer.ff}.grid_size({walked}))"):
+            self._step([position if axis == walked else each for axis, each in enumerate(ids)])
+        for (k, cell), total in self._totals.items():
+            writer.line(f"{subscript(self._outs[k], cell)} = {total}")
+
+    def _places(self, at: Sequence[str]) -> list[list[str]]:
         """The indices of each element that a thread takes in one step."""
+        form, apart = self._form, f"{self._writer.ff}.grid_size({self._form.rank - 1})"
         if form.walked is None:
             return [list(at)]
-        runs = [
-            f"({at[last]} + {k} * {writer.ff}.grid_size({last}))" if k else at[last]
-            for k in range(form.segments)
-        ]
-        pairs = itertools.product(runs, range(form.lanes))
-        return [[*at[:last], f"{run} * {form.lanes} + {lane}"] for run, lane in pairs]
+        runs = [at[-1], *(f"({at[-1]} + {k} * {apart})" for k in range(1, form.segments))]
+        return [[*at[:-1], f"{run} * {form.lanes} + {lane}"] for run in runs for lane in range(form.lanes)]
 
-    def cells(at: Sequence[str], kept: tuple[int, ...]) -> dict[tuple[str, ...], list[int]]:
+    def _cells(self, at: Sequence[str], kept: tuple[int, ...]) -> dict[tuple[str, ...], list[int]]:
         """For each element of a gradient that a step adds to, which of the step's places do."""
         found: dict[tuple[str, ...], list[int]] = {}
-        for k, place in enumerate(places(at)):
-            found.setdefault(tuple(place[a] if a in kept else ids[a] for a in range(form.rank)), []).append(k)
+        for k, place in enumerate(self._places(at)):
+            cell = tuple(index if axis in kept else self._ids[axis] for axis, index in enumerate(place))
+            found.setdefault(cell, []).append(k)
         return found
 
-    def step(at: Sequence[str], totals: dict[tuple[int, tuple[str, ...]], str]) -> None:
+    def _step(self, at: Sequence[str]) -> None:
+        writer, slopes = self._writer, []
         # All loads come first, so that nothing keeps them from merging into vectors.
-        loaded = [
-            [
-                text
-                for a, text in zip(arguments, inputs.loaded(form.input_axes, place), strict=True)
-                if a.kind != "const"
-            ]
-            for place in places(at)
-        ]
-        slopes = [writer.let("slopes", f"{derivative}({', '.join(values)})") for values in loaded]
-        for k, (_, kept) in enumerate(form.gradients):
-            for cell, members in cells(at, kept).items():
+        for values in [self._inputs.loaded(self._form.input_axes, place) for place in self._places(at)]:
+            passed = (text for a, text in zip(self._arguments, values, strict=True) if a.kind != "const")
+            slopes.append(writer.let("slopes", f"{self._derivative}({', '.join(passed)})"))
+        for k, (_, kept) in enumerate(self._form.gradients):
+            for cell, members in self._cells(at, kept).items():
                 value = " + ".join(f"{slopes[member]}[{k}]" for member in members)
-                total = totals.get((k, cell))
-                writer.line(f"{total} += {value}" if total else f"{subscript(outs[k], cell)} = {value}")
-
-    if form.walked is None:
-        step(ids, {})
-        return writer.kernel(fast_math=typed.op.fast_math)
-    stop, position = writer.parameter(writer.fresh("stop"), int), writer.fresh("position")
-    totals = {
-        (k, cell): writer.let("total", "0.0")
-        for k, (_, kept) in enumerate(form.gradients)
-        if form.walked not in kept
-        for cell in cells(ids, kept)
-    }
-    with writer.block(
-        f"for {position} in range({ids[form.walked]}, {stop}, {writer.ff}.grid_size({form.walked}))"
-    ):
-        step([position if axis == form.walked else each for axis, each in enumerate(ids)], totals)
-    for (k, cell), total in totals.items():
-        writer.line(f"{subscript(outs[k], cell)} = {total}")
-    return writer.kernel(fast_math=typed.op.fast_math)
+                total = self._totals.get((k, cell))
+                writer.line(f"{total} += {value}" if total else f"{subscript(self._outs[k], cell)} = {value}")

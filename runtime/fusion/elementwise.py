@@ -56,7 +56,7 @@ class Typed:
         writer = Writer(self.op.__name__, (each.name for each in self.arguments if each.kind != "const"))
         inputs = Inputs(writer, self.arguments)
         outs = [writer.parameter(writer.fresh("out"), array_of(each)) for each in results]
-        indices = [writer.let("ijklmnpq"[axis], f"{writer.ff}.global_id({axis})") for axis in range(rank)]
+        indices = writer.positions("global_id", rank)
         result = writer.let("result", call_text(writer, self.op, inputs.at(axes_of_each, indices)))
         for out, path in zip(outs, self.paths, strict=True):
             writer.line(f"{subscript(out, indices)} = {result}{path}")

@@ -63,8 +63,7 @@ class _Text:
             writer.parameter(writer.fresh(hint), int)
             for hint in ("length", "steps", "count", *["index_step"] * len(form.index_axes))
         )
-        query = f"{self._ff}.{'block_id' if form.block else 'global_id'}"
-        self._ids = [writer.let("ijklmnpq"[axis], f"{query}({axis})") for axis in range(form.rank)]
+        self._ids = writer.positions("block_id" if form.block else "global_id", form.rank)
         self._chunk = self._ids[form.along]
 
     def _arrays(self, hint: str, types: Sequence[Type]) -> list[str]:
@@ -170,8 +169,6 @@ class _Text:
     def _leftovers(self, total: str, count: str) -> None:
         """Take in, one by one, the last few elements, which make no whole run."""
         writer, position = self.writer, self.writer.fresh("position")
-        if self._form.lanes == 1:
-            return
         with (
             writer.block(f"if {self._chunk} == {self._ff}.grid_size({self._form.along}) - 1"),
             writer.block(f"for {position} in range({count} * {self._form.lanes}, {self._length})"),
@@ -194,7 +191,8 @@ class _Text:
         joined = writer.outside("joined", self._fold.joined)
         writer.line(f"{total} = {ff}.block_reduce(({first} < {count}, {total}), {joined})[1]")
         with writer.block(f"if {thread} == 0"):
-            self._leftovers(total, count)
+            if self._form.lanes > 1:
+                self._leftovers(total, count)
             self._store([self._at(self._chunk)], [total])
 
     def scan_in_block(self) -> None:
@@ -216,9 +214,9 @@ class _Text:
                 firsts, self._load_runs([f"{f} + {thread}" for f in firsts], count), strict=True
             ):
                 self._scan_runs(states, first, thread, count, slots, carry)
-        with writer.block(f"if {thread} == 0"):
-            self._leftovers(carry, count)
-            writer.line("pass")
+        if self._form.lanes > 1:
+            with writer.block(f"if {thread} == 0"):
+                self._leftovers(carry, count)
 
     def _scan_runs(
         self, states: list[str], first: str, thread: str, count: str, slots: list[str], carry: str

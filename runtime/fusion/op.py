@@ -94,8 +94,8 @@ class Dispatcher:
         # The calls that had only device arrays, and at most one `out`, which the kernels wrote themselves.
         self._quick: dict[Hashable, tuple[Plan, Run]] = {}
 
-    def _key(self, values: Sequence[Any], options: Hashable) -> Hashable:
-        key = [value._spec if type(value) is DeviceArray else type(value) for value in values]
+    def _key(self, values: Sequence[Any], options: Any) -> Hashable:
+        key: list[Any] = [value._spec if type(value) is DeviceArray else type(value) for value in values]
         if self._constants:
             return options, *key, *[constant_key(values[k]) for k in self._constants]
         return options, *key
@@ -190,7 +190,7 @@ class Dispatcher:
             raise ValueError(
                 f"{self._name}: 'out' must have an array for each of {len(plan.results)} results"
             )
-        places = [next(residents) if _is_resident(out) else on_host(out) for out in outs]
+        places: list[Any] = [next(residents) if _is_resident(out) else on_host(out) for out in outs]
         for k, (place, spec) in enumerate(zip(places, plan.results, strict=True)):
             self._check_out(place, spec)
             if any(_share_elements(place, other) for other in places[:k]):

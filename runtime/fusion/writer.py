@@ -55,6 +55,10 @@ class Writer:
         self.line(f"{(name := self.fresh(hint))} = {value}")
         return name
 
+    def positions(self, query: str, rank: int) -> list[str]:
+        """A variable for each axis, with a builtin such as `global_id`."""
+        return [self.let("ijklmnpq"[axis], f"{self.ff}.{query}({axis})") for axis in range(rank)]
+
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(header + ":")

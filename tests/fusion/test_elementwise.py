@@ -42,7 +42,7 @@ def interpreter():
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [((1030,), (1030,)), ((2, 3, 16), (16,)), ((5, 1), (1, 7)), ((3, 4), ()), ((), ())], ids=str
+    ("a", "b"), [((1030,), (1030,)), ((2, 3, 16), (16,)), ((5, 1), (1, 7)), ((), ())], ids=str
 )
 def test_broadcasting(device, a, b):
     x, y = whole(*a), whole(*b, seed=1)

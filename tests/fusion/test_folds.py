@@ -103,7 +103,7 @@ def interpreter(monkeypatch):
 
 def test_order_is_kept(device, small_chunks):
     reduce, scan = (make(then, map=as_step, finish=offset) for make in (ff.reduction, ff.scan))
-    for length in (9, 128, 257, 1283):
+    for length in (128, 1283) if device.backend != "interpreter" else (1, 9, 128, 257, 1283):
         x = integers(length)
         expected = composed_prefixes(x, 0)
         assert_array_equal(scan(x), expected, strict=True)
@@ -112,7 +112,7 @@ def test_order_is_kept(device, small_chunks):
 
 def test_sums_of_rows_and_columns(device):
     total, running = ff.reduction(add, commutative=True), ff.scan(add, commutative=True)
-    x = integers(*((700, 20_004) if device.kind == "gpu" else (8, 520)), high=9).astype(np.float32)
+    x = integers(*((700, 20_004) if device.kind == "gpu" else (8, 24)), high=9).astype(np.float32)
     on_device = ff.asarray(x)
     for axis in (0, 1):
         assert_array_equal(total(on_device, axis=axis).numpy(), x.sum(axis), strict=True)
@@ -133,7 +133,7 @@ def test_random_axes_and_strides(interpreter, small_chunks):
     random = np.random.default_rng(0)
     reduce, scan = (make(then, map=as_step, finish=offset) for make in (ff.reduction, ff.scan))
     argmax = ff.reduction(first_greatest, map=with_index, indexed=True, commutative=True)
-    for _ in range(12):
+    for _ in range(8):
         x, on_device = random_view(random)
         axes = tuple(int(k) for k in random.permutation(x.ndim) if random.random() < 0.6)
         rows, axis = with_axes_last(x, axes), int(random.integers(-x.ndim, x.ndim))

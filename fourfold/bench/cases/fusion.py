@@ -180,7 +180,7 @@ def _warm_call(bench: Bench) -> Iterator[Row]:
 
     peer = bench.torch_peer("broadcast launch", in_turns) if bench.device.backend == "cuda" else None
     times = times or time_host_loops([lambda: _plus(a, b)], finish, bench.scale)
-    yield Row(times[0], peer=peer, target=peer and Target("time", 1.5))
+    yield Row(times[0], peer=peer, target=Target("time", 1.5) if peer else None)
 
 
 CASES = [
