@@ -1,4 +1,4 @@
-"""`kernel.backward`: checking its arguments, and staging those that the backward kernel can't use as given."""
+"""`kernel.backward`: checking its arguments, and staging those that can't be used as they are given."""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ from ..manifest import Dispatch, Failure, TensorMap
 from ..targets import CUDA, Target
 from ..tiles import Extras
 from .atomics import lower_atomics
+from .barriers import close_barrier_branches
 from .collectives import lower_collectives
 from .grid import add_producers, dispatch_of, lower_grid
 from .loops import expand_clears, lower_loops
@@ -50,7 +51,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     kernel = lower_collectives(kernel, target)
     if kernel.cooperative:
         kernel = clean_up(kernel)
-    kernel = expand_clears(kernel)
+    kernel = expand_clears(close_barrier_branches(kernel) if target.cpu else kernel)
     dispatch = dispatch_of(kernel, target)
     if extras.producers:
         kernel, dispatch = add_producers(kernel, dispatch, extras)

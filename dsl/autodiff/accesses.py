@@ -51,6 +51,19 @@ def _shared_depth(a: Access, b: Access) -> int:
     return [*same, False].index(False)
 
 
+def _covers(write: Access, load: Access) -> bool:
+    """Whether this is an earlier store to the same element, perhaps in whole loops of the same ranges."""
+    depth = _shared_depth(write, load)
+    counters = {stmt.bounds: stmt.counter for stmt, _ in load.path[depth:] if isinstance(stmt, Loop)}
+    same: dict[ir.Expr, ir.Expr] = {}
+    for stmt, _ in write.path[depth:]:
+        if not isinstance(stmt, Loop) or stmt.leaves != FALSE or not counters.get(stmt.bounds):
+            return False
+        same[stmt.counter[0]] = counters[stmt.bounds][0]
+    indices = tuple(substitute(index, same) for index in write.indices)
+    return isinstance(write.stmt, ir.Store) and write.position < load.position and indices == load.indices
+
+
 class Accesses:
     """The accesses in a kernel's regions."""
 
@@ -93,50 +106,28 @@ class Accesses:
     def _stays_in_thread(self, array: str) -> bool:
         return not self._has_barriers or array in self.owned
 
+    def _distances(self, a: Access, b: Access) -> Iterator[tuple[frozenset[tuple[ir.Expr, int]], int]]:
+        """For each axis where the indices differ by a constant: the terms that they share, and its size."""
+        for pair in zip(a.indices, b.indices, strict=False):
+            x, y = map(self._values.linear, pair)
+            if x.terms == y.terms:
+                yield x.terms, abs(x.constant - y.constant)
+
     def _differ(self, a: Access, b: Access) -> bool:
-        for x, y in zip(
-            map(self._values.linear, a.indices), map(self._values.linear, b.indices), strict=False
-        ):
-            if (
-                x.terms == y.terms
-                and x.constant != y.constant
-                and (not x.terms or self._stays_in_thread(a.array))
-            ):
-                return True
-        return False
+        in_thread = self._stays_in_thread(a.array)
+        return any(distance and (in_thread or not terms) for terms, distance in self._distances(a, b))
 
     def may_meet_across(self, loop: Loop, a: Access, b: Access) -> bool:
         """Whether two accesses in a loop may come to one element in different passes."""
-        if not self._stays_in_thread(a.array):
-            return True
-        for x, y in zip(
-            map(self._values.linear, a.indices), map(self._values.linear, b.indices), strict=False
-        ):
-            moving = [(term, n) for term, n in x.terms if variables_in(term) & self._assigned[id(loop)]]
-            if x.terms == y.terms and len(moving) == 1 and moving[0][0] in loop.counter:
-                if abs(x.constant - y.constant) < abs(moving[0][1]):
-                    return False
+        for terms, distance in self._distances(a, b) if self._stays_in_thread(a.array) else ():
+            moving = [(term, n) for term, n in terms if variables_in(term) & self._assigned[id(loop)]]
+            if len(moving) == 1 and moving[0][0] in loop.counter and distance < abs(moving[0][1]):
+                return False
         return True
 
     def follows_a_store(self, load: Access) -> bool:
-        """Whether the thread has certainly stored to the element before, perhaps in a loop of the same range."""
-        for store in self.writes(load.array):
-            depth = _shared_depth(store, load)
-            own = [stmt for stmt, _ in load.path[depth:] if isinstance(stmt, Loop)]
-            twins: dict[ir.Expr, ir.Expr] = {}
-            for stmt, _ in store.path[depth:]:
-                is_whole = isinstance(stmt, Loop) and stmt.counter and stmt.leaves == FALSE
-                twin = next(
-                    (loop for loop in own if is_whole and loop.bounds == getattr(stmt, "bounds", ())), None
-                )
-                if twin is None or not isinstance(stmt, Loop):
-                    break
-                twins[stmt.counter[0]] = twin.counter[0]
-            else:
-                same = tuple(substitute(index, twins) for index in store.indices) == load.indices
-                if same and isinstance(store.stmt, ir.Store) and store.position < load.position:
-                    return True
-        return False
+        """Whether the thread has certainly stored to the element before."""
+        return any(_covers(write, load) for write in self.writes(load.array))
 
     def _is_owned(self, array: str) -> bool:
         """Whether an element's indices tell which thread accesses it."""

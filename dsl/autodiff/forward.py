@@ -57,6 +57,7 @@ class _Direction:
             for var in sorted(changing, key=lambda var: var.name)
             if var in self._active
         }
+        self._unstable = {*changing, *self._changing.values()}
         self.tangents: dict[ir.Expr, ir.Expr] = {input: literal(1, input.type)}
         self.tangents.update(self._changing.items())
         # Tangents that are zero where another value was picked. They must stay so under an infinite slope.
@@ -81,7 +82,7 @@ class _Direction:
         total = functools.reduce(add, terms, zero := literal(0, var.type))
         if var in self._changing:
             yield ir.Assign(self._changing[var], total, span=stmt.span)
-        elif is_atom(total) and total not in self._changing.values():
+        elif is_atom(total) and total not in self._unstable:
             self.tangents.update({} if total == zero else {var: total})
         else:
             self.tangents[var] = tangent = self._names.var(derivative_name(var), var.type)

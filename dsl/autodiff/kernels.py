@@ -131,12 +131,13 @@ def _refuse_shared_stores(kernel: ir.Kernel, active: Collection[Place]) -> None:
     """This race often goes unnoticed, as all write one value. Its gradient would be counted for each."""
     if not kernel.cooperative or math.prod(kernel.block) == 1:
         return
-    uniformity, arrays = Uniformity(kernel), kernel.arrays
-    for stmt in statements(kernel.body):
-        if isinstance(stmt, ir.Store) and stmt.array in active and arrays[stmt.array].space != "local":
-            if uniformity.control(stmt) == uniformity.of(*stmt.indices) == Level.BLOCK:
-                message = "every thread of the block writes this element, which is a data race"
-                raise CompileError(message, stmt.span, "put it under `if ff.thread_id() == 0:`")
+    uniformity = Uniformity(kernel)
+    common = {name for name, array in kernel.arrays.items() if array.space != "local" and name in active}
+    stores = (s for s in statements(kernel.body) if isinstance(s, ir.Store) and s.array in common)
+    for stmt in stores:
+        if uniformity.control(stmt) == uniformity.of(*stmt.indices) == Level.BLOCK:
+            message = "every thread of the block writes this element, which is a data race"
+            raise CompileError(message, stmt.span, "put it under `if ff.thread_id() == 0:`")
 
 
 def _needed(

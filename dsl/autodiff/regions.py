@@ -24,7 +24,7 @@ _Known = ChainMap[ir.Expr, ir.Expr]
 
 @dataclass(frozen=True, slots=True)
 class Loop(ir.Stmt):
-    """Runs `body` for `counter` in the range `bounds`, or without end if both are empty.
+    """Runs `body` for `counter` in the range `bounds`, or if both are empty, while `condition` holds.
 
     `carried` start as `firsts`, and take `nexts` after each pass. Then it ends if `leaves` is true.
     The first of `carried` counts the passes.
@@ -32,13 +32,14 @@ class Loop(ir.Stmt):
 
     counter: tuple[ir.Var, ...]
     bounds: tuple[ir.Expr, ...]
+    condition: ir.Expr
     carried: tuple[ir.Var, ...]
     firsts: tuple[ir.Expr, ...]
     body: ir.Block
     nexts: tuple[ir.Expr, ...]
     leaves: ir.Expr
 
-    OPERANDS = ("bounds", "firsts", "nexts", "leaves")
+    OPERANDS = ("bounds", "condition", "firsts", "nexts", "leaves")
     TARGETS = ("counter", "carried")
     BLOCKS = ("body",)
 
@@ -58,7 +59,7 @@ def to_plain(block: ir.Block) -> ir.Block:
             start, stop, step = stmt.bounds
             yield ir.For(stmt.counter[0], start, stop, step, body, span=stmt.span)
         else:
-            yield ir.While(TRUE, body, span=stmt.span)
+            yield ir.While(stmt.condition, body, span=stmt.span)
 
     return expand(block, rule)
 
@@ -178,11 +179,14 @@ class _Converter:
             bounds = tuple(self._value(bound, known) for bound in (stmt.start, stmt.stop, stmt.step))
         firsts = literal(0), *(known.get(var, literal(0, var.type)) for var in variables)
         carried = self._names.var("~passes"), *(self._define(var, inner) for var in variables)
+        condition = self._value(stmt.condition, inner) if isinstance(stmt, ir.While) else TRUE
         body = self.block(tuple(steps), inner)
         # Copies, so that the carried variables can take their values one after another.
         values = op("add", carried[0], 1), *(inner[var] for var in variables), inner[end.condition]
         copies = [self._names.var("~t", value.type) for value in values]
         body += tuple(assignments(copies, values, stmt))
         leaves = FALSE if values[-1] == FALSE else copies[-1]
-        loop = Loop(counter, bounds, carried, firsts, body, tuple(copies[:-1]), leaves, span=stmt.span)
+        loop = Loop(
+            counter, bounds, condition, carried, firsts, body, tuple(copies[:-1]), leaves, span=stmt.span
+        )
         return loop, *assignments([self._define(var, known) for var in variables], carried[1:], stmt)

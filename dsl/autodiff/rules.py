@@ -123,6 +123,12 @@ def _power(g: _Term, y: _Term, base: _Term, exponent: _Term) -> tuple[_Term, ...
     )
 
 
+def _angle(g: _Term, y: _Term, a: _Term, b: _Term) -> tuple[_Term, ...]:
+    square = a * a + b * b
+    scaled = _where(_f("eq", square, 0), 0, g / square)
+    return scaled * b, -(scaled * a)
+
+
 _LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
 # None stands for an operand that the result has no slope along.
@@ -144,7 +150,7 @@ _RULES: dict[str, Callable[..., _Term | tuple[_Term | None, ...]]] = {
     "clamp": _clamp,
     "select": lambda g, y, test, a, b: (None, _where(test, g, 0), _where(test, 0, g)),
     "pow": _power,
-    "atan2": lambda g, y, a, b: (g * (b / (a * a + b * b)), -(g * (a / (a * a + b * b)))),
+    "atan2": _angle,
     "hypot": lambda g, y, a, b: (g * (a / y), g * (b / y)),
     "sqrt": lambda g, y, x: g * 0.5 / y,
     "rsqrt": lambda g, y, x: g * -0.5 * (y * y * y),

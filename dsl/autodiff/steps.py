@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .. import ir
+from ..analysis.usage import can_speculate
 from ..build import TRUE, Names, integer_of, literal, negate, op
 from ..errors import NOWHERE, CompileError
 from ..inlining import inline_call
@@ -70,7 +71,9 @@ class _Stepper:
             return
         if isinstance(stmt, ir.Assign):
             self._emit(ir.Assign(stmt.var, self._step(stmt.value)))
-        elif isinstance(stmt, ir.While) and stmt.condition != TRUE:
+        elif isinstance(stmt, ir.While) and can_speculate(stmt.condition):
+            self._emit(ir.While(stmt.condition, self.block(stmt.body)))
+        elif isinstance(stmt, ir.While):
             leave = ir.If(negate(stmt.condition), (ir.Break(),))
             self._emit(ir.While(TRUE, self.block((leave, *stmt.body))))
         elif isinstance(stmt, ir.Clear) and stmt.array in self.cells:
@@ -91,7 +94,8 @@ class _Stepper:
         cells, known = self.cells[array], integer_of(flat)
         if known is not None and 0 <= known < len(cells):
             return [(cells[known], TRUE)]
-        position = self._atom(flat)
+        # A copy, as the index may itself be an element that is about to change.
+        self._emit(ir.Assign(position := self._names.var("~t"), self._step(flat)))
         return [(cell, op("eq", position, number)) for number, cell in enumerate(cells)]
 
     def _keep(self, step: ir.Expr) -> ir.Expr:

@@ -43,7 +43,7 @@ class Compiled:
 
 
 def compile_kernel(definition: KernelDefinition, differentiating: bool = False) -> Compiled:
-    """With `differentiating`, the IR also holds the custom derivative rules of the functions that it calls."""
+    """With `differentiating`, the IR also holds the custom derivative rules of what it calls."""
     span = definition.source.span(definition.source.node)
     if missing := definition.unbound:
         example = ", ".join(f"{name}=..." for name in missing)

@@ -92,7 +92,7 @@ def from_python(value: object) -> Value:
             if (items := items + len(inner)) > MAX_EXPANSION:
                 message = f"this kernel uses a tuple with more than the limit of {MAX_EXPANSION} items"
                 raise CompileError(message, hint="pass a large table as an array")
-            pending += inner
+            pending.extend(inner)
     return _from_python(value)
 
 

@@ -247,6 +247,31 @@ def test_shared_and_local_arrays(device):
     check(tree, reference, {"x": normal(2, 16) / 20}, (2, 16), blocks=2)
 
 
+@ff.kernel(block=8)
+def rotate_odd_passes(x: Array[f32], out: Array[f32], passes: i32):
+    t, ring = ff.thread_id(), ff.shared(f32, 8)
+    v = x[t]
+    for k in range(passes):
+        if k % 2 == 1:
+            if t < 8 - k:
+                v *= 2.0
+            ring[t] = v
+            ff.barrier()
+            v += ring[(t + 1) % 8]
+            ff.barrier()
+    out[t] = v
+
+
+def test_barriers_under_a_branch(device):
+    def reference(v):
+        for k in (1, 3):
+            v = v * (1 + (torch.arange(8) < 8 - k))
+            v = v + v.roll(-1)
+        return v
+
+    check(rotate_odd_passes, reference, {"x": normal(8)}, (8,), 5, blocks=1)
+
+
 @ff.kernel
 def scale_in_place(a: Array[T], b: Array[T], scale: f32 = 2.0):
     i = ff.global_id()
@@ -264,6 +289,19 @@ def test_in_place_narrow_floats_and_a_scalar(device, dtype):
     for found, wanted in zip(grads.values(), expected, strict=True):
         tolerance = max(1e-5, float(ml_dtypes.finfo(found.dtype).eps))
         np.testing.assert_allclose(found.astype(np.float64), wanted, rtol=tolerance, atol=1e-5)
+
+
+@ff.kernel
+def directions(p: Array[ff.vec3], out: Array[ff.vec3]):
+    i = ff.global_id()
+    out[i] = ff.normalize(p[i]) * (1.0, 2.0, 3.0)[i % 3]
+
+
+def test_vectors(device):
+    def reference(p):
+        return p / p.norm(dim=1, keepdim=True) * (1 + torch.arange(7) % 3)[:, None]
+
+    check(directions, reference, {"p": normal(7, 3)}, (7, 3), threads=7)
 
 
 @ff.kernel
