@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from fourfold import lang as ff
 
 from ..arguments import FLOATS, check_array, check_dtype, integer
+from ..matmul.transposition import transpose
 from .implicit_gemm import convolve, convolve_boxes
-from .tiling import choose_box, choose_tiling, has_matrix_units
+from .tiling import choose_box, choose_tiling, copies_boxes
 
 __all__ = ["conv2d", "conv2d_nhwc"]
 
 # With this, no position overflows an i32.
 _MAX_STEP = 65535
-_VECTOR_BYTES = 16
 
 
 class _Axis(NamedTuple):
@@ -131,31 +131,31 @@ def _launch(
     filters, pixels = weight.shape[3] // groups, result.size // weight.shape[3]
     tiling = choose_tiling(device, itemsize, pixels, groups, channels, filters)
     packed, biased = 2 * channels <= tiling.depth, bias is not None
-    # Each pixel and weight is read many times, and matrix units starve unless they come as vectors.
-    wants_vectors = (
-        has_matrix_units(device, itemsize) and not packed and channels * itemsize % _VECTOR_BYTES == 0
-    )
-    if wants_vectors and x.strides[3] != itemsize:
-        x = x.copy()
+    # Each pixel and weight is read many times, so it pays to have them come as vectors.
+    if x.strides[3] != itemsize and device.kind == "gpu" and not packed:
+        x = transpose(x, (0, 1, 2, 3))
     if weight.strides[3] != itemsize:
         weight = weight.copy()
     weight = weight.reshape(-1, channels, groups, filters)
-    arrays = (
-        x.reshape(*x.shape[:3], groups, channels),
+    others = (
         weight,
         weight if bias is None else bias.reshape(groups, filters),
         result.reshape(*extents, groups, filters, copy=False),
+        cols.taps,
     )
     placing = rows.padding, cols.padding, rows.dilation, cols.dilation
     across = groups, -(-filters // tiling.filters)
-    if (
-        wants_vectors
-        and rows.stride == cols.stride == 1
-        and device.target
-        and device.target.architecture == 90
-    ):
+    grouped, strides = x.reshape(*x.shape[:3], groups, channels), (rows.stride, cols.stride)
+    folded = strides != (1, 1)
+    can_fold = channels % tiling.depth == x.shape[1] % rows.stride == x.shape[2] % cols.stride == 0
+    if copies_boxes(device, itemsize, channels) and not packed and (can_fold or not folded):
         box, counts = choose_box(extents, tiling.pixels)
-        convolve_boxes(*arrays, cols.taps, *placing, box, *tiling[1:], biased, blocks=(*counts, *across))
+        x = (
+            x.reshape(len(x), -1, rows.stride, x.shape[2] // cols.stride, cols.stride * x.shape[3])
+            if folded
+            else grouped
+        )
+        convolve_boxes(x, *others, *placing, box, *tiling[1:], biased, folded, blocks=(*counts, *across))
     else:
-        scalars = cols.taps, rows.stride, cols.stride, *placing
-        convolve(*arrays, *scalars, *tiling, biased, packed, blocks=(-(-pixels // tiling.pixels), *across))
+        blocks = -(-pixels // tiling.pixels), *across
+        convolve(grouped, *others, *strides, *placing, *tiling, biased, packed, blocks=blocks)

@@ -17,12 +17,12 @@ T = TypeVar("T", bound=float)
 @ff.func
 def _tap_and_channel(w: Any, step: int, offsets: Any, DEPTH: Const[int], PACKED: Const[bool]) -> Any:
     """What a step sums over: DEPTH channels of one tap or, if PACKED, all the channels of several."""
-    channels = w.shape[1]
+    channels = max(w.shape[1], 1)
     if PACKED:
         index = step * DEPTH + offsets
         tap = index // channels
         return tap, index - tap * channels if tap < len(w) else channels
-    chunks = (channels + DEPTH - 1) // DEPTH
+    chunks = (channels - 1) // DEPTH + 1
     return step // chunks, step % chunks * DEPTH + offsets
 
 
@@ -34,20 +34,30 @@ def _convolved(
     group: int,
     first: int,
     kernel_width: int,
+    padding: Any,
     dilation: Any,
     FILTERS: Const[int],
     DEPTH: Const[int],
-    PACKED: Const[bool],
+    PACKED: Const[bool] = False,
+    FOLDED: Const[bool] = False,
 ) -> Any:
-    """Sums for the filters from `first`. `corner` has the image, row and column of each pixel's first tap."""
+    """Sums for the filters from `first`. `corner` has each window's image, row and column, before padding."""
     taps, channels = w.shape[0], w.shape[1]
     steps = (taps * channels + DEPTH - 1) // DEPTH if PACKED else taps * ((channels + DEPTH - 1) // DEPTH)
     image, top, left = corner
     acc = 0.0
     for step in range(steps):
         tap, channel = _tap_and_channel(w, step, tile.cols(DEPTH), DEPTH, PACKED)
-        row, col = top + tap // kernel_width * dilation[0], left + tap % kernel_width * dilation[1]
-        pixels = tile.gather(x, (image, row, col, group, channel))
+        tap_row, tap_col = divmod(tap, max(kernel_width, 1))
+        down, across = tap_row * dilation[0] - padding[0], tap_col * dilation[1] - padding[1]
+        if FOLDED:
+            rows, row_phase = divmod(down, x.shape[2])
+            cols, col_phase = divmod(across, x.shape[4] // (w.shape[2] * channels))
+            # Written so that it is seen to be aligned.
+            skipped = (col_phase * w.shape[2] + group) * (channels // DEPTH) * DEPTH
+            pixels = tile.gather(x, (image, top + rows, row_phase, left + cols, skipped + channel))
+        else:
+            pixels = tile.gather(x, (image, top + down, left + across, group, channel))
         weight_tap, weight_channel = _tap_and_channel(w, step, tile.rows(DEPTH), DEPTH, PACKED)
         weights = tile.gather(w, (weight_tap, weight_channel, group, first + tile.cols(FILTERS)))
         acc = tile.dot(pixels, weights, acc)
@@ -80,12 +90,12 @@ def convolve(
     """
     group, first = ff.block_id(1), ff.block_id(2) * FILTERS
     pixel = ff.block_id(0) * PIXELS + tile.rows(PIXELS)
-    line, col = divmod(pixel, out.shape[2])
-    image, row = divmod(line, out.shape[1])
-    corner = image, row * stride_y - pad_top, col * stride_x - pad_left
-    acc = _convolved(
-        x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, PACKED
-    )
+    # Divisors that are known to be above 0 need no checks.
+    line, col = divmod(pixel, max(out.shape[2], 1))
+    image, row = divmod(line, max(out.shape[1], 1))
+    corner = image, row * stride_y, col * stride_x
+    padding, dilation = (pad_top, pad_left), (dilation_y, dilation_x)
+    acc = _convolved(x, w, corner, group, first, kernel_width, padding, dilation, FILTERS, DEPTH, PACKED)
     if BIASED:
         acc += tile.load(bias, (group, first), (1, FILTERS))
     tile.scatter(out, (image, row, col, group, first + tile.cols(FILTERS)), acc)
@@ -107,21 +117,25 @@ def convolve_boxes(
     DEPTH: Const[int],
     THREADS: Const[int],
     BIASED: Const[bool] = True,
+    FOLDED: Const[bool] = False,
 ) -> None:
-    """`convolve` at stride 1, on boxes of images, rows and columns, which a copy engine can fetch and pad.
+    """`convolve` on boxes of images, rows and columns, which a copy engine can fetch and pad.
 
     Launch a block for each box along those three axes, each group, and each FILTERS filters.
+    The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
+    where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
     """
     image, row, col = ff.block_id(0) * BOX[0], ff.block_id(1) * BOX[1], ff.block_id(2) * BOX[2]
     group, first = ff.block_id(3), ff.block_id(4) * FILTERS
     pixel = tile.rows(BOX[0] * BOX[1] * BOX[2])
     corner = (
         image + pixel // (BOX[1] * BOX[2]),
-        row - pad_top + pixel // BOX[2] % BOX[1],
-        col - pad_left + pixel % BOX[2],
+        row + pixel // BOX[2] % BOX[1],
+        col + pixel % BOX[2],
     )
+    padding, dilation = (pad_top, pad_left), (dilation_y, dilation_x)
     acc = _convolved(
-        x, w, corner, group, first, kernel_width, (dilation_y, dilation_x), FILTERS, DEPTH, False
+        x, w, corner, group, first, kernel_width, padding, dilation, FILTERS, DEPTH, FOLDED=FOLDED
     )
     if BIASED:
         acc += tile.load(bias, (group, first), (1, FILTERS))
@@ -133,3 +147,4 @@ conv2d_f16 = convolve.specialize(T=f16, PIXELS=128, FILTERS=64, DEPTH=8, THREADS
 conv2d_few_channels_f32 = convolve.specialize(
     T=f32, PIXELS=128, FILTERS=64, DEPTH=8, THREADS=128, PACKED=True
 )
+conv2d_boxes_f16 = convolve_boxes.specialize(T=f16, BOX=(1, 8, 8), FILTERS=64, DEPTH=16, THREADS=128)

@@ -18,8 +18,11 @@ class Tiling(NamedTuple):
     threads: int
 
 
-def has_matrix_units(device: Any, itemsize: int) -> bool:
-    return itemsize == 2 and device.target is not None and device.target.architecture >= 80
+def copies_boxes(device: Any, itemsize: int, channels: int) -> bool:
+    """Whether Hopper's copy engine can feed its matrix units. It takes pixels of whole 16-byte vectors."""
+    return (
+        itemsize == 2 and channels % 8 == 0 and device.target is not None and device.target.architecture == 90
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,7 +38,7 @@ def choose_tiling(
     width = next((width for width in (16, 32, 64) if filters <= width), 128)
     blocks = -(-pixels // 128) * groups * -(-filters // width)
     multiprocessors = target.multiprocessors or 64
-    if has_matrix_units(device, itemsize):
+    if itemsize == 2 and target.architecture >= 80:
         # Taller tiles read the weights less often, if there are enough of them to go round.
         is_tall = target.architecture == 90 and channels >= 64 and blocks >= 3 * multiprocessors // 2
         height = 256 if is_tall else 128 if 2 * blocks > multiprocessors else 64

@@ -6,7 +6,7 @@ from ops_support import BF16, each_float, exact, in_depth, lacks, normal
 
 import fourfold as ff
 from fourfold import ops
-from fourfold.kernels_src.convolution import implicit_gemm
+from fourfold.kernels_src.convolution import forward, implicit_gemm
 
 torch = pytest.importorskip("torch")
 
@@ -93,29 +93,38 @@ def test_views_an_output_that_is_an_input_and_an_empty_batch(device):
 
 
 @in_depth
-def test_boxes_and_the_exported_kernel(device):
-    x, w, bias = whole((3, 8, 5, 7)), whole((12, 8, 2, 2)), whole((12,))
-    expected = last(reference(x, w, bias, sides=((2, 0), (1, 0)), dilation=(2, 1)))
-    arrays = last(x)[:, :, :, None], w.transpose(2, 3, 1, 0).reshape(4, 8, 1, 12), bias[None]
-    boxed, exported = np.zeros((2, 3, 5, 7, 1, 12), np.float32)
-    implicit_gemm.convolve_boxes(*arrays, boxed, 2, 2, 1, 2, 1, (2, 2, 4), 8, 8, 128, blocks=(2, 3, 2, 1, 2))
-    implicit_gemm.conv2d_f32(*arrays, exported, 2, 1, 1, 2, 1, 2, 1, blocks=(1, 1, 1))
-    np.testing.assert_array_equal(boxed[:, :, :, 0], expected)
-    np.testing.assert_array_equal(exported[:, :, :, 0], expected)
+def test_boxes_plain_and_folded(device, monkeypatch):
+    monkeypatch.setattr(forward, "copies_boxes", lambda *_: True)
+    monkeypatch.setattr(forward, "convolve", None)
+    check((3, 20, 5, 7), (12, 20, 2, 2), padding=1, dilation=(2, 1), layouts="last")
+    check((2, 64, 4, 9), (6, 32, 2, 2), padding=1, dilation=(1, 2), stride=(2, 3), groups=2, layouts="last")
+
+
+@in_depth
+def test_the_exported_kernel_launches_as_it_says(device):
+    x, w, bias = whole((3, 8, 5, 7)), whole((12, 8, 1, 2)), whole((12,))
+    arrays = last(x)[:, :, :, None], w.transpose(2, 3, 1, 0).reshape(2, 8, 1, 12), bias[None]
+    out = np.zeros((3, 5, 7, 1, 12), np.float32)
+    implicit_gemm.conv2d_f32(*arrays, out, 2, 1, 1, 0, 1, 1, 1, blocks=(1, 1, 1))
+    np.testing.assert_array_equal(out[:, :, :, 0], last(reference(x, w, bias, sides=((0, 0), (1, 0)))))
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel", "options"),
+    ("shape", "kernel", "dtype", "options"),
     [
-        ((9, 72, 55, 53), (128, 72, 3, 3), {"padding": 1}),
-        ((16, 128, 14, 14), (264, 64, 3, 3), {"padding": 2, "dilation": 2, "groups": 2}),
-        ((5, 64, 7, 7), (48, 64, 1, 1), {"biased": False}),
-        ((4, 96, 29, 31), (72, 32, 3, 3), {"groups": 3}),
-        ((8, 64, 56, 56), (128, 64, 3, 3), {"stride": 2, "padding": 1}),
-        ((4, 3, 99, 99), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((9, 72, 55, 53), (128, 72, 3, 3), BF16, {"padding": 1, "layouts": "last"}),
+        ((4, 96, 29, 31), (72, 32, 3, 3), BF16, {"groups": 3, "dilation": 2, "layouts": "first"}),
+        (
+            (8, 128, 28, 28),
+            (272, 64, 3, 3),
+            BF16,
+            {"stride": 2, "padding": 1, "groups": 2, "layouts": "last"},
+        ),
+        ((8, 64, 27, 27), (48, 64, 3, 3), BF16, {"stride": 2, "layouts": "last"}),
+        ((4, 3, 99, 99), (64, 3, 7, 7), BF16, {"stride": 2, "padding": 3, "layouts": "first"}),
+        ((9, 40, 55, 53), (100, 40, 3, 3), np.float32, {"padding": 1, "layouts": "first"}),
     ],
 )
-@pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
 def test_large_tiles_on_a_gpu(device, dtype, shape, kernel, options):
     if device.kind != "gpu":
         pytest.skip("needs a GPU, for which these tiles are chosen")
