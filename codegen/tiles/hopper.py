@@ -161,6 +161,12 @@ class HopperEngine(MmaEngine):
     def _await_products(self, dot: ir.TileOp) -> ir.Block:
         return _do("await_products", 0), self._pin(self.context.holder(dot.var))
 
+    def alongside(self, lowered: ir.Block, work: ir.Block) -> ir.Block:
+        """The work is done while the last dot runs."""
+        waits = [at for at, stmt in enumerate(lowered) if stmt == _do("await_products", 0)]
+        at = waits[-1] if waits else len(lowered)
+        return *lowered[:at], *work, *lowered[at:]
+
     def _descriptor(self, buffer: Buffer, span: ir.Expr, step: int) -> ir.Expr:
         """The low word of a matrix descriptor. `span` counts groups of 64 lines or elements."""
         chunk, depth = buffer.outer * LINE_BYTES, step * STEP_BYTES

@@ -114,6 +114,10 @@ class Engine:
         """A lowered statement, with what the operands that are `fed` need before and after it."""
         return lowered
 
+    def alongside(self, lowered: ir.Block, work: ir.Block) -> ir.Block:
+        """A lowered pass of a loop, with independent work as late in it as is free."""
+        return *lowered, *work
+
     def store(self, store: ir.TileStore) -> ir.Block | None:
         """The engine's own way to store a tile, if it has one."""
         return None

@@ -184,35 +184,35 @@ class Stager:
             ir.Assign(stop, op("max", loop.stop, start)),
             SHARED_BARRIER,
         ]
-        for number in range(stages - 1):
-            prologue += for_pass(start, number, functools.partial(self._fill, stage=literal(number))), *commit
         # Operands that come of one load share its registers, and the first of them fetches it.
         fetchers = {self._source(b): b for b in reversed(buffers) if not engine.copies_directly(b)}
         held = {source: self._registers(buffer) for source, buffer in fetchers.items()}
 
-        def fetch(buffer: Buffer, renames: _Renames) -> ir.Block:
+        def fetch(buffer: Buffer, renames: _Renames, into: ir.Expr = later) -> ir.Block:
             if engine.copies_directly(buffer):
-                return self._fill(buffer, renames, later)
+                return self._fill(buffer, renames, into)
             source = self._source(buffer)
             return self._fetch(buffer, held[source], renames) if fetchers[source] is buffer else ()
 
-        def put(buffer: Buffer, renames: _Renames) -> ir.Block:
+        def put(buffer: Buffer, renames: _Renames, into: ir.Expr = later) -> ir.Block:
             if engine.copies_directly(buffer):
                 return ()
-            return self._put(buffer, held[self._source(buffer)], renames, later)
+            return self._put(buffer, held[self._source(buffer)], renames, into)
 
         body = (
             *engine.await_copies(stages - 2 if is_direct else None),
             SHARED_BARRIER,
             for_pass(loop.var, stages - 1, fetch),
             *commit,
-            *lower(loop.body),
-            *((for_pass(loop.var, 1, put),) if held else ()),
+            *engine.alongside(lower(loop.body), (for_pass(loop.var, 1, put),) if held else ()),
             ir.Assign(later, stage),
             ir.Assign(stage, next_stage(stage, stages)),
         )
-        prologue += ir.Assign(stage, ZERO), ir.Assign(later, literal(stages - 1))
         prologue += (ir.Clear(array) for array in held.values())
+        for number in range(stages - 1):
+            prologue += for_pass(start, number, functools.partial(fetch, into=literal(number))), *commit
+        prologue += (for_pass(start, 0, functools.partial(put, into=ZERO)),) if held else ()
+        prologue += ir.Assign(stage, ZERO), ir.Assign(later, literal(stages - 1))
         return *prologue, replace(loop, start=start, stop=stop, body=body, stages=0)
 
     def _numbers(self, loop: ir.For, operand: Operand) -> list[ir.Stmt] | None:
