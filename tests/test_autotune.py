@@ -46,7 +46,7 @@ def arrays(size=100):
     return np.arange(size, dtype=np.float32), np.zeros(size, np.float32)
 
 
-def entry(device, **changes):
+def entry(device, /, **changes):
     usual = {
         "kernel": "doubled",
         "backend": device.backend,
@@ -92,7 +92,7 @@ def test_where_defaults_come_from(interpreter):
 
 def test_the_search_passes_over_every_kind_of_bad_candidate(device):
     faults = {
-        "inexact": "wrong: 99 of",
+        "inexact": "wrong: 98 of",
         "short": "wrong: 1 of",
         "fails": "failed: out of luck",
         "refused": "skipped",

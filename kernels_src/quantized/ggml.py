@@ -8,18 +8,21 @@ from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, i32, u8, u32
 
 from ..arguments import row_length
-from .formats import BLOCK_BYTES, FLOATS, HEADER_BYTES, VALUES, blocks_in_row, format_name, value_at
+from .formats import (
+    BLOCK_BYTES,
+    FLOATS,
+    HEADER_BYTES,
+    VALUES,
+    blocks_in_row,
+    format_name,
+    magnitude,
+    value_at,
+)
 
 __all__ = ["dequantize", "quantize"]
 
 T = TypeVar("T")
 _SIGN, _INFINITY, _LEADING_ONE = 0x80000000, 0x7F800000, 0x800000
-
-
-@ff.func
-def magnitude(x: f32) -> u32:
-    """Bits that order as the absolute value does, with NaN on top."""
-    return ff.bitcast(x, u32) & ~u32(_SIGN)
 
 
 @ff.func

@@ -107,15 +107,15 @@ def matmul_tiles(
     BK: Const[int],
     THREADS: Const[int],
 ) -> None:
-    """`matmul_words` on activations from `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM))."""
+    """`matmul_words` after `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM))."""
     row, item = ff.block_id(0) * BN, ff.block_id(1) * BM
+    row_scale = tile.gather(row_scales, row + tile.cols(BN))
+    batch_scale = tile.gather(batch_scales, item + tile.rows(BM))
     acc = tile.zeros((BM, BN), i32)
     for k in range(0, weights.shape[1], BK):
         words = tile.load(weights, (row, k), (BN, BK))
         acc = tile.dot4(tile.load(planes, (0, item, k), (BM, BK)), (words << 4 & HIGH_NIBBLES).T, acc)
         acc = tile.dot4(tile.load(planes, (1, item, k), (BM, BK)), (words & HIGH_NIBBLES).T, acc)
-    row_scale = tile.gather(row_scales, row + tile.cols(BN))
-    batch_scale = tile.gather(batch_scales, item + tile.rows(BM))
     tile.store(out, (item, row), f32(acc >> 4) * row_scale * batch_scale)
 
 
@@ -190,20 +190,27 @@ def i4x8_batched_matmul_f32_scaled(
             weights, activations, row_scales, batch_scales, result, cols, block, blocks=(rows, batch)
         )
     elif rows:
-        planes, sizes = call.empty((2, batch, words), _U32), _tile_sizes(call.device, batch)
+        planes, sizes = call.empty((2, batch, words), _U32), _tile_sizes(call.device, batch, rows)
         split_i4x8(activations, planes, cols, threads=(batch, words))
         blocks = -(-rows // sizes[1]), -(-batch // sizes[0])
         matmul_tiles(weights, planes, row_scales, batch_scales, result, *sizes, blocks=blocks)
     return call.finish()
 
 
-def _tile_sizes(device: Any, batch: int) -> tuple[int, int, int, int]:
+def _tile_sizes(device: Any, batch: int, rows: int) -> tuple[int, int, int, int]:
     """BM, BN, BK and THREADS."""
     if not has_matrix_units(device):
         return (64, 64, 8, 256) if device.kind == "gpu" else (32, 32, 8, 64)
     if batch <= 64 or device.limits.max_shared_bytes < 227 * 1024:
         return 64, 64, 32, 128
-    return 128 if batch <= 128 else 256, 128, 32, 256
+    items = 128 if batch <= 128 else 256
+
+    def cost(width: int) -> int:
+        """Each multiprocessor runs one block at a time, so a last round that is not full is wasted."""
+        blocks = -(-rows // width) * -(-batch // items)
+        return width * -(-blocks // int(device.target.multiprocessors))
+
+    return items, min(128, 112, key=cost), 32, 256
 
 
 def _words_for(count: int) -> int:

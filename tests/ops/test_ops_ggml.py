@@ -125,6 +125,16 @@ def test_product_of_narrow_floats(device, dtype, leading):
         check_product(found, x, values.astype(dtype) if leading else values)
 
 
+def test_a_vector_keeps_its_accuracy_at_any_size_and_spoils_only_its_own_result(device):
+    x, weights = normal((7, 64)), random_weights(13, 64, "Q4_0")
+    x[:4] *= np.float32([[1e-30], [1e33], [0], [1]])
+    x[3, :4], x[4, 40], x[5, 3] = np.nextafter(np.float32([8, -8, 8, -8]), 0), np.nan, np.inf
+    found = ops.quantized_matmul(x, weights, "Q4_0")
+    assert not np.isfinite(found[4:6]).any()
+    for item in (0, 1, 2, 3, 6):
+        check_product(found[item], x[item], gguf_dequantize(weights, "Q4_0"))
+
+
 @pytest.mark.parametrize("size", [(0, 3, 32), (2, 0, 32), (2, 3, 0), (20, 3, 0)], ids=str)
 def test_product_of_nothing(device, size):
     batch, rows, cols = size
