@@ -79,7 +79,8 @@ class _Direction:
         if var not in self._active:
             return
         terms = list(self._terms(stmt, value))
-        total = functools.reduce(add, terms, zero := literal(0, var.type))
+        zero: ir.Expr = literal(0, var.type)
+        total = functools.reduce(add, terms, zero)
         if var in self._changing:
             yield ir.Assign(self._changing[var], total, span=stmt.span)
         elif is_atom(total) and total not in self._unstable:

@@ -169,6 +169,8 @@ def program(seed):
     writer.emit(1, f"small, large = ff.local(f64, {COLUMNS}), ff.local(f64, 40)")
     if cooperative:
         writer.emit(1, "t = ff.thread_id()", f"shared = ff.shared(f64, {THREADS})")
+    # So that `state` is written even where a constant condition makes the kernel return early.
+    writer.emit(1, "if n == 4:", "    state[i, 2] += b")
     writer.block(1, cooperative, False)
     writer.emit(1, "out[i, 2] = a * b + c", "state[i, 2] += a", f"ff.atomic_add(sums, 0, {writer.value()})")
     return "\n".join([*lines, *writer.lines, ""]), cooperative

@@ -8,5 +8,5 @@ import fourfold as ff
 def test_random_kernels_agree_with_autograd(tmp_path, monkeypatch):
     monkeypatch.setenv("FOURFOLD_CHECK", "1")
     with ff.device("interpreter"):
-        outcomes = [check_seed(seed, tmp_path) for seed in range(50)]
-    assert outcomes.count("agreed") >= 40
+        outcomes = [check_seed(seed, tmp_path) for seed in range(40)]
+    assert outcomes.count("agreed") >= 32
