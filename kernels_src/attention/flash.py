@@ -97,7 +97,9 @@ def attend(
         tile.store(out, (batch, head, split, first, WIDTH), peak)
         tile.store(out, (batch, head, split, first, WIDTH + 1), total)
     else:
-        tile.store(out, (batch, head, first, 0), acc * _reciprocal(total))
+        # In a variable, so that it is worked out once for each row.
+        norm = _reciprocal(total)
+        tile.store(out, (batch, head, first, 0), acc * norm)
 
 
 @ff.kernel(fast_math=True)
@@ -122,4 +124,5 @@ attention_f32 = attend.specialize(T=f32, R=f32, **_portable)
 attention_masked_f32 = attend.specialize(T=f32, R=f32, MASKED=True, **_portable)
 attention_causal_f16 = attend.specialize(T=f16, R=f16, CAUSAL=True, **_portable)
 attention_causal_bf16 = attend.specialize(T=bf16, R=bf16, CAUSAL=True, **_portable)
+attention_split_f32 = attend.specialize(T=f32, R=f32, SPLIT=True, **_portable)
 merge_splits_f32 = merge_splits.specialize(R=f32, T=f32)
