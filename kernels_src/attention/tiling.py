@@ -37,6 +37,9 @@ def choose_tiling(device: Any, itemsize: int, rows: int, depth: int, width: int,
 
     def fits(queries: int, keys: int) -> bool:
         operands = (queries + keys) * (depth + 4) + keys * width + 2 * queries * (keys + 4)
+        if target and target.simdgroup_matrices:
+            # Their sums pass through shared memory too.
+            operands += queries * (keys + width)
         return bool(operands * max(itemsize, 4) <= device.limits.max_shared_bytes)
 
     is_vectorised = bool(target and target.cpu)
