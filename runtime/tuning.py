@@ -32,7 +32,7 @@ _REACH = 2
 
 
 class Tuned:
-    """What `ff.autotune` makes. Call it with the kernel's arguments, less the tuned constants and the grid."""
+    """What `ff.autotune` makes. Call it as the kernel, less the tuned constants and the grid."""
 
     def __init__(
         self,
@@ -246,8 +246,8 @@ class Tuned:
         chosen = [self._constants_of(entry, path) for entry in largest.values()]
         if any(constants != chosen[0] for constants in chosen):
             raise ValueError(
-                f"{path} has different constants for {self.__name__} on {' and '.join(largest)}, but an export "
-                "has one set\nhint: export each --target to its own folder, or keep one device in the file"
+                f"{path} has different constants for {self.__name__} on {' and '.join(largest)}"
+                ", but an export has one set\nhint: export each --target to its own folder, or keep one device in the file"
             )
         return chosen[0] if chosen else None
 
@@ -293,10 +293,10 @@ def autotune(
 ) -> Callable[[Kernel], Tuned]:
     """Decorates a kernel, so that it chooses some of its `Const` parameters itself.
 
-    `candidates` is a list of dicts of them, or a dict of lists for every combination. `blocks` or `threads` is a
-    function that gives the grid from any of the kernel's parameters, by name. Until there is a result, a constant
-    comes from `per_device` (under a backend's name, "gpu" or "cpu"), `default`, its parameter's default, or the
-    first candidate.
+    `candidates` is a list of dicts of them, or a dict of lists for every combination. `blocks` or `threads`
+    is a function that gives the grid from any of the kernel's parameters, by name. Until there is a result,
+    a constant comes from `per_device` (under a backend's name, "gpu" or "cpu"), `default`, its parameter's
+    default, or the first candidate.
     """
     grid = threads if blocks is None else blocks
     if not callable(grid) or (blocks is not None and threads is not None):

@@ -140,7 +140,7 @@ class Search:
             self._outputs.update(group if read.isdisjoint(group) else ())
 
     def _reset(self) -> None:
-        """An output starts as rubbish, as the caller's may hold the answer that a candidate fails to write."""
+        """Outputs start as rubbish: the caller's may hold the answer that a candidate fails to write."""
         for name, copy in self._copies.items():
             rubbish = np.nan if copy.dtype.name in _TOLERANCES else 0x5A
             copy[...] = rubbish if name in self._outputs else self._originals[name]

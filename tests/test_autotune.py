@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -97,7 +98,7 @@ def test_the_search_passes_over_every_kind_of_bad_candidate(device):
         "fails": "failed: out of luck",
         "refused": "skipped",
     }
-    if device.backend != "interpreter":
+    if device.limits.max_shared_bytes < 2**20:
         faults["huge"] = "skipped"
     kernel = tuned([{"BLOCK": 8}, {"BLOCK": 2048}, *({"FAULT": fault} for fault in faults)])
     x = ff.asarray(arrays()[0])
@@ -236,6 +237,17 @@ def test_misuse_is_named(interpreter):
     ]:
         with pytest.raises(error, match=message):
             action()
+
+
+def test_the_manuals_example(interpreter, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "tuning.md").read_text("utf-8")
+    (tmp_path / "example.py").write_text(manual.split("```python")[1].split("```")[0])
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path("example.py")
+    np.testing.assert_array_equal(names["out"], names["x"] ** 2)
+    for text in ((tmp_path / "tuning.json").read_text(), manual.split("```json")[1].split("```")[0]):
+        (tmp_path / "shipped.json").write_text(text)
+        names["square"].load("shipped.json")
 
 
 SOURCE = """

@@ -10,7 +10,7 @@ from fourfold.lang import Array, Const, f32, tile, u8
 from ..arguments import as_rows, row_length
 from .formats import FLOATS, VALUES, blocks_in_row, format_name, value_at
 from .ggml_matvec import multiply_vectors
-from .tiling import has_matrix_units
+from .tiling import cpu_threads, has_matrix_units
 
 __all__ = ["quantized_matmul"]
 
@@ -73,5 +73,5 @@ def _multiply(x: ff.DeviceArray, weights: ff.DeviceArray, out: ff.DeviceArray, f
     if has_matrix_units(device) and x.dtype.itemsize == 2:
         sizes = (64, 64, 64, 128) if batch <= 64 else (256, 64, 64, 256)
     else:
-        sizes = (64, 64, 16, 256) if device.kind == "gpu" else (32, 32, 16, 64)
+        sizes = (64, 64, 16, 256) if device.kind == "gpu" else (32, 32, 32, cpu_threads(device))
     matmul_blocks(x, weights, out, format, *sizes, blocks=(-(-rows // sizes[1]), -(-batch // sizes[0])))

@@ -8,7 +8,7 @@ from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, i32, tile, u32
 
 from ..arguments import as_rows, check_array, check_dtype, dtypes, integer, row_length
-from .tiling import has_matrix_units
+from .tiling import cpu_threads, has_matrix_units
 
 __all__ = ["i4x8_batched_matmul_f32_scaled", "pack_i4x8", "unpack_i4x8"]
 
@@ -200,7 +200,7 @@ def i4x8_batched_matmul_f32_scaled(
 def _tile_sizes(device: Any, batch: int, rows: int) -> tuple[int, int, int, int]:
     """BM, BN, BK and THREADS."""
     if not has_matrix_units(device):
-        return (64, 64, 8, 256) if device.kind == "gpu" else (32, 32, 8, 64)
+        return (64, 64, 8, 256) if device.kind == "gpu" else (32, 32, 8, cpu_threads(device))
     if batch <= 64 or device.limits.max_shared_bytes < 227 * 1024:
         return 64, 64, 32, 128
     items = 128 if batch <= 128 else 256

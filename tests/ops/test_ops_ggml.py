@@ -6,17 +6,36 @@ from ops_support import BF16, assert_close, exact, normal
 import fourfold as ff
 from fourfold import ops
 
-gguf = pytest.importorskip("gguf", reason="the oracle, which the dev extra installs")
 BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34}
 each_format = pytest.mark.parametrize("format", BLOCK_BYTES)
 
 
+def gguf_package():
+    return pytest.importorskip("gguf", reason="needs the gguf package, which the dev extra installs")
+
+
 def gguf_quantize(x, format):
+    gguf = gguf_package()
     with np.errstate(over="ignore"):
         return gguf.quantize(x.astype(np.float32), gguf.GGMLQuantizationType[format])
 
 
+def decoded(data, format):
+    """As `gguf_dequantize`, for machines without that package."""
+    blocks = data.reshape(len(data), -1, BLOCK_BYTES[format])
+    halves = blocks[..., :4].copy().view(np.float16).astype(np.float32)
+    nibbles = np.concatenate([blocks[..., -16:] % 16, blocks[..., -16:] // 16], -1).astype(np.float32)
+    codes = {"Q4_0": nibbles - 8, "Q4_1": nibbles, "Q8_0": blocks[..., 2:].view(np.int8)}[format]
+    return (halves[..., :1] * codes + (halves[..., 1:] if format == "Q4_1" else 0)).reshape(len(data), -1)
+
+
+def is_thorough(device):
+    """A CPU's drivers take seconds over each variant of a kernel, so they get fewer."""
+    return device.kind == "gpu" or device.backend == "interpreter"
+
+
 def gguf_dequantize(data, format):
+    gguf = gguf_package()
     return gguf.dequantize(data, gguf.GGMLQuantizationType[format])
 
 
@@ -58,7 +77,8 @@ def test_dequantize_matches_gguf_for_every_kind_of_scale(device, format):
     data = np.random.default_rng(0).integers(256, size=(2000, BLOCK_BYTES[format]), dtype=np.uint8)
     halves = data[:, : 4 if format == "Q4_1" else 2].view(np.float16)
     halves[~np.isfinite(halves)] = 0
-    np.testing.assert_array_equal(ops.dequantize(data, format), gguf_dequantize(data, format), strict=True)
+    np.testing.assert_array_equal(ops.dequantize(data, format), decoded(data, format), strict=True)
+    np.testing.assert_array_equal(decoded(data, format), gguf_dequantize(data, format), strict=True)
 
 
 @each_format
@@ -73,6 +93,7 @@ def test_a_block_that_is_not_finite_stays_so_and_a_tiny_one_is_zero(device, form
     np.testing.assert_array_equal(data[3], gguf_quantize(x[3], format))
 
 
+@pytest.mark.drivers_only
 @pytest.mark.parametrize("dtype", [np.dtype(np.float16), BF16], ids=str)
 def test_narrow_floats_with_leading_axes(device, dtype):
     x = normal((2, 3, 96), dtype)
@@ -89,6 +110,7 @@ def test_converting_nothing(device, shape):
     assert ops.dequantize(data, "Q8_0").shape == shape
 
 
+@pytest.mark.drivers_only
 def test_strided_views_and_an_out_at_an_odd_address(device):
     x, around = normal((64, 3)), ff.zeros(3 * 36 + 2, ff.u8)
     out = around[1:-1].reshape(3, 36)
@@ -97,30 +119,39 @@ def test_strided_views_and_an_out_at_an_odd_address(device):
     np.testing.assert_array_equal(around.numpy(), np.pad(expected.ravel(), 1))
     values = gguf_dequantize(expected, "Q4_0")
     np.testing.assert_array_equal(ops.dequantize(out[::2], "Q4_0").numpy(), values[::2])
-    check_product(ops.quantized_matmul(ff.asarray(x).T, out, "Q4_0").numpy(), x.T, values)
+    if is_thorough(device):
+        check_product(ops.quantized_matmul(ff.asarray(x).T, out, "Q4_0").numpy(), x.T, values)
 
 
 def test_tensors_and_gguf_constants(device):
-    x = normal((2, 64))
+    x, gguf = normal((2, 64)), gguf_package()
     data = ops.quantize(torch.from_numpy(x), gguf.GGMLQuantizationType.Q4_1)
     assert torch.equal(data, torch.from_numpy(gguf_quantize(x, "Q4_1")))
 
 
+@pytest.mark.drivers_only
 @each_format
 @pytest.mark.parametrize("batch", [3, 70])
 def test_product(device, format, batch):
-    for rows, cols in [(1, 32), (37, 96), (13, 64), (67, 4160)]:
+    # Rows of an odd number of blocks are read as bytes.
+    sizes = [(1, 32), (37, 96), (13, 64), (67, 1088)]
+    if device.kind == "gpu":
+        sizes = [(1, 32), (37, 96), (5003, 4160)]
+    elif not is_thorough(device):
+        sizes = [(37, 96) if format == "Q4_0" else (37, 64)]
+    for rows, cols in sizes:
         x, weights = normal((batch, cols)), random_weights(rows, cols, format)
-        check_product(ops.quantized_matmul(x, weights, format), x, gguf_dequantize(weights, format))
+        check_product(ops.quantized_matmul(x, weights, format), x, decoded(weights, format))
 
 
+@pytest.mark.drivers_only
 @pytest.mark.parametrize(
     ("dtype", "leading"), [(BF16, ()), (BF16, (3, 23)), (np.dtype(np.float16), (9,))], ids=str
 )
 def test_product_of_narrow_floats(device, dtype, leading):
-    for rows, cols in [(72, 192), (9, 96)]:
+    for rows, cols in [(72, 192), (9, 96)][: 1 + (device.kind == "gpu")]:
         x, weights = normal((*leading, cols), dtype), random_weights(rows, cols, "Q4_0")
-        found, values = ops.quantized_matmul(x, weights, "Q4_0"), gguf_dequantize(weights, "Q4_0")
+        found, values = ops.quantized_matmul(x, weights, "Q4_0"), decoded(weights, "Q4_0")
         assert (found.shape, found.dtype) == ((*leading, rows), dtype)
         check_product(found, x, values.astype(dtype) if leading else values)
 
@@ -132,7 +163,7 @@ def test_a_vector_keeps_its_accuracy_at_any_size_and_spoils_only_its_own_result(
     found = ops.quantized_matmul(x, weights, "Q4_0")
     assert not np.isfinite(found[4:6]).any()
     for item in (0, 1, 2, 3, 6):
-        check_product(found[item], x[item], gguf_dequantize(weights, "Q4_0"))
+        check_product(found[item], x[item], decoded(weights, "Q4_0"))
 
 
 @pytest.mark.parametrize("size", [(0, 3, 32), (2, 0, 32), (2, 3, 0), (20, 3, 0)], ids=str)

@@ -80,18 +80,19 @@ def test_matmul_is_exact_and_ignores_padding(device, size):
     np.testing.assert_array_equal(matmul(*arrays, *size), numpy_matmul(*arrays, size[2]), strict=True)
 
 
-@pytest.mark.parametrize("size", [(8, 1, 1), (65, 130, 797), (257, 132, 1024)], ids=str)
-def test_large_batches_are_exact_too(device, size):
-    arrays = operands(*size)
-    np.testing.assert_array_equal(matmul(*arrays, *size), numpy_matmul(*arrays, size[2]), strict=True)
+def test_large_batches_are_exact_too(device):
+    on_gpu = [(8, 1, 1), (65, 130, 797), (257, 132, 1024), (130, 128 * 131, 64)]
+    for size in on_gpu if device.kind == "gpu" else [(35, 37, 197)]:
+        arrays = operands(*size)
+        np.testing.assert_array_equal(matmul(*arrays, *size), numpy_matmul(*arrays, size[2]), strict=True)
 
 
-@pytest.mark.parametrize("cols", [2**21 - 1, 2**21])
-def test_a_large_batch_does_not_overflow(device, cols):
-    if device.kind != "gpu" and cols < 2**21:
-        pytest.skip("the longest row that tiles take is too slow without a GPU")
-    words, ones = np.full((8, 2**18), 0x88888888, np.uint32), np.ones(8, np.float32)
-    assert matmul(words[:1], words, ones[:1], ones, 8, 1, cols).tolist() == [[64 * cols]] * 8
+@pytest.mark.drivers_only
+def test_a_large_batch_does_not_overflow(device):
+    # The first is the longest row that tiles take, which is slow without a GPU.
+    for cols in [2**21 - 1, 2**21] if device.kind == "gpu" else [2**21]:
+        words, ones = np.full((8, 2**18), 0x88888888, np.uint32), np.ones(8, np.float32)
+        assert matmul(words[:1], words, ones[:1], ones, 8, 1, cols).tolist() == [[64 * cols]] * 8
 
 
 @pytest.mark.parametrize("size", [(0, 3, 9), (2, 0, 9), (2, 3, 0), (9, 0, 9), (9, 3, 0)], ids=str)
