@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +17,7 @@ from .. import inputs
 from ..harness import Bench, Case
 from ..results import Peer, Row, check
 
-_BF16 = ff.bf16.dtype
+_BF16 = np.dtype(ml_dtypes.bfloat16)
 _Shape = tuple[int, int, int, int]
 
 
