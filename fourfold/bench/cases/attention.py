@@ -81,14 +81,14 @@ def _is_full_size(bench: Bench) -> bool:
 
 def _causal(bench: Bench) -> Iterator[Row]:
     side = round(bench.scale.elements**0.25)
-    shape = (4, 32, 4096, 128) if _is_full_size(bench) else (1, max(1, side // 8), side * side // 8, 64)
+    shape = (4, 32, 4096, 128) if _is_full_size(bench) else (1, 8, max(32, side * side // 8), 64)
     return _rows(bench, shape, shape, causal=True, target=1.4)
 
 
 def _decoding(bench: Bench) -> Iterator[Row]:
     """Four heads of queries share each head of keys."""
     batch, heads, size = (4, 8, 128) if bench.device.kind == "gpu" else (1, 1, 64)
-    length = max(1, bench.scale.elements // (2 * 4 * 8 * 128))
+    length = max(256, bench.scale.elements // (2 * 4 * 8 * 128))
     queries, keys = (batch, 4 * heads, 1, size), (batch, heads, length, size)
     return _rows(bench, queries, keys, causal=False, target=0)
 

@@ -15,7 +15,7 @@ from ..harness import Bench, Case
 from ..results import Row, check
 
 # By the least `elements` of a device's scale: images, their side, and channels.
-_SIZES = {2**26: (32, 56, 128), 2**22: (1, 28, 64), 0: (1, 6, 16)}
+_SIZES = {2**26: (32, 56, 128), 2**22: (1, 28, 64), 0: (4, 16, 16)}
 
 
 def _normal(random: np.random.Generator, count: int) -> NDArray[Any]:
