@@ -5,23 +5,41 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...dsl import ir
-from ...dsl.analysis.usage import exits_of
-from ...dsl.traverse import contains, expand, map_blocks
+from ...dsl.analysis.usage import LOOPS, exits_of, falls_through
+from ...dsl.build import Names
+from ...dsl.inlining import remove_returns
+from ...dsl.traverse import contains, map_blocks, statements
+
+_CLOSING = ir.Barrier(orders_global=False)
 
 
 def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:
-    """End a branch that has a barrier, and control flow after it, with another.
+    """Put a barrier at every way out of a branch that has one, if there is control flow between them.
 
     Otherwise PoCL 3.1 lets the first thread decide that control flow for the whole block.
     """
+    branches = [s for s in statements(kernel.body) if isinstance(s, ir.If) and contains((s,), ir.Barrier)]
+    if not branches:
+        return kernel
+    # Threads may return apart. Any other jump out of such a branch they take together.
+    body = kernel.body
+    if ir.Return in exits_of(branches):
+        body = remove_returns(body, Names.of_kernel(kernel))
+    return replace(kernel, body=_closed(body, False))
 
-    def close(side: ir.Block) -> ir.Block:
-        last = next((stmt for stmt in reversed(side) if stmt.BLOCKS or isinstance(stmt, ir.Barrier)), None)
-        is_open = last is not None and bool(last.BLOCKS) and contains(side, ir.Barrier)
-        # Not all threads may reach the end of a side that has a jump.
-        return (*side, ir.Barrier(False)) if is_open and not exits_of(side) else side
 
-    def rule(stmt: ir.Stmt) -> tuple[ir.Stmt]:
-        return (map_blocks(stmt, close) if isinstance(stmt, ir.If) else stmt,)
+def _closed(block: ir.Block, closes_jumps: bool) -> ir.Block:
+    def side(inner: ir.Block) -> ir.Block:
+        has_barrier = contains(inner, ir.Barrier)
+        last = next((stmt for stmt in reversed(inner) if stmt.BLOCKS or isinstance(stmt, ir.Barrier)), None)
+        is_open = has_barrier and last is not None and bool(last.BLOCKS) and falls_through(inner)
+        return *_closed(inner, closes_jumps or has_barrier), *(_CLOSING,) * is_open
 
-    return replace(kernel, body=expand(kernel.body, rule))
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        if closes_jumps and isinstance(stmt, ir.Break | ir.Continue):
+            result.append(_CLOSING)
+        result.append(
+            map_blocks(stmt, (lambda body: _closed(body, False)) if isinstance(stmt, LOOPS) else side)
+        )
+    return tuple(result)
