@@ -30,11 +30,12 @@ if TYPE_CHECKING:
     from .elementwise import Elementwise, Typed
 
 # The steps of a thread's walk. More make the partial sums smaller, and fewer leave more threads.
-_MAX_STEPS = 32
+_MAX_STEPS, _MAX_STEPS_IN_ROW = 64, 16
 _MIN_STEPS = 4
 _ENOUGH_THREADS = {"gpu": 2**18, "cpu": 2**10}
-# Runs that a thread takes in each step, where a sum along the last axis can't use the walk.
-_SEGMENTS = 4
+# Runs that a thread takes in each step across rows. Two keep enough loads in flight. More shrink a sum along
+# the last axis that can't use the walk.
+_SEGMENTS, _SUMMED_SEGMENTS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -202,8 +203,8 @@ def _with_walk(
 
     def grid_for(walked: int) -> list[int]:
         # A GPU reads whole cache lines only if enough neighbouring threads share a row.
-        least = min(runs[last], 8) if walked == last else 1
-        return [max(least, -(-extent // steps)) if a == walked else extent for a, extent in enumerate(runs)]
+        least, most = (min(runs[last], 8), min(steps, _MAX_STEPS_IN_ROW)) if walked == last else (1, steps)
+        return [max(least, -(-extent // most)) if a == walked else extent for a, extent in enumerate(runs)]
 
     def partial_size(walked: int) -> int:
         grid = grid_for(walked)
@@ -212,10 +213,11 @@ def _with_walk(
         )
 
     walked = min(range(form.rank), key=partial_size)
-    grid, segments = grid_for(walked), 1
-    is_left_out = walked != last and any(last not in kept and walked in kept for kept in summed)
-    if is_left_out and grid[last] % _SEGMENTS == 0 and grid[last] >= 8 * _SEGMENTS:
-        grid[last], segments = grid[last] // _SEGMENTS, _SEGMENTS
+    is_left_out = any(last not in kept and walked in kept for kept in summed)
+    grid, segments = grid_for(walked), _SUMMED_SEGMENTS if is_left_out else _SEGMENTS
+    if walked == last or grid[last] % segments or grid[last] < 8 * segments:
+        segments = 1
+    grid[last] //= segments
     return replace(form, walked=walked, lanes=lanes, segments=segments), grid
 
 

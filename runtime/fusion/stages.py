@@ -28,19 +28,18 @@ class Tuning:
     step: int
     # A CPU's thread runs alone, so the cache must keep a whole walk across rows until the next thread's turn.
     most_rows: int = 2048
-    # Blocks share rows of at least this length, with at most `block` threads.
-    shared_row: float = math.inf
+    # Blocks reduce, and scan, rows of at least these lengths, with at most so many threads.
+    reduced_row: float = math.inf
+    scanned_row: float = math.inf
     block: int = 256
-    # The runs that a thread of a block takes at once: when it scans, reduces, and reduces a long row.
-    scan_depth: int = 4
+    scan_block: int = 64
+    # The runs that a thread of a block takes at once, and when it may reduce a long row in any order.
     depth: int = 4
     long_depth: int = 8
-    # The vectors in one run of a block's scan.
-    scan_vectors: int = 1
 
 
 TUNINGS = {
-    "gpu": Tuning(2**18, 32, 2048, 16, shared_row=512),
+    "gpu": Tuning(2**17, 32, 2048, 16, reduced_row=256, scanned_row=64),
     "cpu": Tuning(2**8, 256, 2048, 8, most_rows=16),
 }
 _LEAST_BLOCK = 32
@@ -89,26 +88,35 @@ def _split(work: Work, scans: bool) -> Split:
     is_dense = streams and all(stride == 1 for _, stride in streams)
     widest = min(8, VECTOR_BYTES // max(spec.dtype.itemsize for spec, _ in streams)) if is_dense else 1
     is_row = work.along == len(work.axes) - 1
-    if is_row and length >= tuning.shared_row:
-        widest *= tuning.scan_vectors if scans else 1
-        lanes = widest if others == 1 else math.gcd(length, widest)
-        runs = length // lanes
-        depth = tuning.scan_depth if scans else tuning.depth * max(1, widest // lanes)
-        block = min(
-            max(1 << (-(-runs // depth) - 1).bit_length(), _LEAST_BLOCK),
-            tuning.block,
-            device.limits.max_block,
-        )
-        depth = max(depth, tuning.long_depth) if runs > block * depth and not scans else depth
-        tiles = -(-runs // (block * depth))
-        is_alone = scans and tiles <= (_MOST_STEPS if others * block >= tuning.threads else _FEW_STEPS)
-        return Split(block, lanes, depth, *((tiles, 1) if is_alone else (1, tiles)))
+    if is_row and length >= (tuning.scanned_row if scans else tuning.reduced_row):
+        return _split_for_blocks(work, scans, widest)
     lanes = 1 if is_row else math.gcd(last.extent, widest)
     depth = max(1, min(tuning.step // lanes, 1 << length.bit_length() - 1))
     walk = min(max(length * others // lanes // tuning.threads, tuning.least_walk), tuning.most_walk)
     walk = walk if is_row else min(walk, tuning.most_rows)
     steps = -(-(length if length <= 2 * walk else walk) // depth)
     return Split(0, lanes, depth, steps, -(-length // (steps * depth)))
+
+
+def _split_for_blocks(work: Work, scans: bool, widest: int) -> Split:
+    device, length = work.inputs[0].device, work.axes[-1].extent
+    tuning, rows = TUNINGS[device.kind], math.prod(axis.extent for axis in work.axes[:-1])
+    lanes = widest if rows == 1 else math.gcd(length, widest)
+    runs = length // lanes
+    depth = min(tuning.depth * (1 if scans else widest // lanes), _power_of_two(runs / _LEAST_BLOCK))
+    # Small blocks wait less at a scan's barriers, but large ones get through the few totals in fewer kernels.
+    most = min(tuning.scan_block if scans and work.is_first else tuning.block, device.limits.max_block)
+    block = min(max(_power_of_two(runs / depth), _LEAST_BLOCK), most)
+    if runs > block * depth and not scans and work.fold.recipe.commutative:
+        depth = max(depth, tuning.long_depth)
+    tiles = -(-runs // (block * depth))
+    if scans and tiles <= (_MOST_STEPS if rows * block >= tuning.threads else _FEW_STEPS):
+        return Split(block, lanes, depth, steps=tiles, chunks=1)
+    return Split(block, lanes, depth, steps=1, chunks=tiles)
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()
 
 
 def _launcher(

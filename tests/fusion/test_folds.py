@@ -15,7 +15,9 @@ from fourfold.runtime.fusion import stages
 
 # These reach several levels of chunks on small arrays, on any device.
 WALKS = stages.Tuning(2**18, 4, 4, 4)
-BLOCKS = stages.Tuning(2**18, 4, 4, 4, shared_row=8, block=32, scan_depth=2, depth=2, long_depth=2)
+BLOCKS = stages.Tuning(
+    2**18, 4, 4, 4, reduced_row=8, scanned_row=8, block=32, scan_block=32, depth=2, long_depth=2
+)
 
 
 @ff.func
