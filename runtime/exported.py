@@ -146,9 +146,9 @@ def _aliases_to_copy(signature: Signature, groups: Sequence[int]) -> list[int] |
 def _runs_on(entry: EntryPoint, target: Target) -> bool:
     return (
         not (entry.loops and target.cuts_loops)
-        and not (
-            entry.portable_dots and (target.architecture >= 80 or target.simdgroup_matrices or target.cpu)
-        )
+        # Code for a CPU is several times as fast, and works around faults of PoCL's compiler.
+        and not target.cpu
+        and not (entry.portable_dots and (target.architecture >= 80 or target.simdgroup_matrices))
         and entry.dispatch.group_size <= target.max_block
         and entry.shared_bytes <= target.max_shared_bytes
     )

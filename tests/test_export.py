@@ -137,7 +137,7 @@ def shaders_only(device, copy, monkeypatch):
     if device.target:
         shutil.rmtree(copy / "ir")
         # These tests make few passes, so even a driver that cuts loops short may run the files.
-        pretend(monkeypatch, device, cuts_loops=False)
+        pretend(monkeypatch, device, cuts_loops=False, cpu=False)
     return load(copy)
 
 
@@ -197,7 +197,7 @@ def test_cooperating_threads(shaders_only, width):
 
 
 def test_the_fastest_entry_point_that_suits_is_run(shader_device, k, out, monkeypatch):
-    pretend(monkeypatch, shader_device, cuts_loops=False)
+    pretend(monkeypatch, shader_device, cuts_loops=False, cpu=False)
     kernels = manifest.Manifest.from_json((out / "manifest/k.json").read_text()).kernels
     (add_rows,) = (kernel for kernel in kernels if kernel.signature.name == "add_rows")
     general, faster = add_rows.entry_points[shader_device.target.name]
@@ -294,7 +294,8 @@ def test_an_export_with_subgroups_runs_everywhere(device, tmp_path):
 # The files
 
 
-def test_a_broken_shader_is_an_error(shader_device, copy):
+def test_a_broken_shader_is_an_error(shader_device, copy, monkeypatch):
+    pretend(monkeypatch, shader_device, cpu=False)
     target = shader_device.target
     with (copy / target.name / f"k.{target.extension}").open("a") as file:
         file.write("not a shader\n")

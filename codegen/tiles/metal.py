@@ -7,7 +7,6 @@ a whole loop where they can be, and then pass through shared memory into the til
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 from ...dsl import ir
@@ -72,8 +71,10 @@ class MetalEngine(Engine):
         """A SIMD-group's share of the result."""
         if id(dot) not in self._sums:
             shape, groups = self.plan.shapes.of(dot.var), self._arrangement(dot) or (1, 1)
-            counts = (range(extent // (count * _SIDE)) for extent, count in zip(shape, groups, strict=True))
-            self._sums[id(dot)] = {at: self.names.var("~sum", MATRIX) for at in itertools.product(*counts)}
+            rows, cols = (
+                range(extent // (count * _SIDE)) for extent, count in zip(shape, groups, strict=True)
+            )
+            self._sums[id(dot)] = {(i, j): self.names.var("~sum", MATRIX) for i in rows for j in cols}
         return self._sums[id(dot)]
 
     def _start(self, dot: ir.TileOp, axis: int, number: int) -> ir.Expr:
