@@ -54,9 +54,11 @@ class Tuned:
         default = {**listed[0], **declared, **default}
         if missing := names.keys() - default.keys():
             raise TypeError(f"{self.__name__}: '{min(missing)}' needs a default")
-        self._default = self._checked(default)
-        self._per_device = {where: self._checked(each) for where, each in per_device.items()}
-        self._candidates = [self._checked(each) for each in listed]
+        self._default: dict[str, Any] = self._checked(default)
+        self._per_device: dict[str, dict[str, Any]] = {
+            where: self._checked(each) for where, each in per_device.items()
+        }
+        self._candidates: list[dict[str, Any]] = [self._checked(each) for each in listed]
         self._grid_names = list(inspect.signature(self._grid).parameters)
         if unknown := set(self._grid_names) - parameters.keys():
             raise TypeError(
@@ -247,7 +249,8 @@ class Tuned:
         if any(constants != chosen[0] for constants in chosen):
             raise ValueError(
                 f"{path} has different constants for {self.__name__} on {' and '.join(largest)}"
-                ", but an export has one set\nhint: export each --target to its own folder, or keep one device in the file"
+                ", but an export has one set\n"
+                "hint: export each --target to its own folder, or keep one device in the file"
             )
         return chosen[0] if chosen else None
 

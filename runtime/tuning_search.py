@@ -190,10 +190,14 @@ class Search:
         # A kernel that reads what it writes may be safe to run only once on the same data.
         can_repeat = self._outputs.issuperset(self._written)
 
+        def repeat(count: int) -> None:
+            for _ in range(count):
+                launch()
+
         def mean_of(count: int) -> float:
             if not can_repeat:
                 self._reset()
-            return self._device.time(lambda: [launch() for _ in range(count)]) / count
+            return self._device.time(lambda: repeat(count)) / count
 
         fitting = 1 + int(_SECONDS_PER_REPEAT / max(mean_of(1), 1e-9))
         return statistics.median(

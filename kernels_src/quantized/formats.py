@@ -20,12 +20,12 @@ BYTES = dtypes(u8)
 @ff.func
 def magnitude(x: f32) -> u32:
     """Bits that order as the absolute value does, with NaN on top."""
-    return ff.bitcast(x, u32) & 0x7FFFFFFF
+    return u32(ff.bitcast(x, u32) & 0x7FFFFFFF)
 
 
 @ff.func
 def half_at(data: Array[u8], row: i32, start: i32) -> f32:
-    return ff.bitcast(u32(data[row, start] | data[row, start + 1] << 8), f16)
+    return f32(ff.bitcast(u32(data[row, start] | data[row, start + 1] << 8), f16))
 
 
 @ff.func

@@ -42,13 +42,13 @@ def divide(a: f32, b: f32) -> f32:
         bits = top
     elif top < _LEADING_ONE or bottom < _LEADING_ONE or bottom >= _INFINITY or exponent < 1:
         bits = 0
-    return ff.bitcast(bits | (ff.bitcast(a, u32) ^ ff.bitcast(b, u32)) & _SIGN, f32)
+    return f32(ff.bitcast(bits | (ff.bitcast(a, u32) ^ ff.bitcast(b, u32)) & _SIGN, f32))
 
 
 @ff.func
 def rounded(x: f32) -> f32:
     """`x`, by way of an integer step that changes no number, so that no compiler can fuse across it."""
-    return ff.bitcast(min(ff.bitcast(x, i32), _INFINITY + 1), f32)
+    return f32(ff.bitcast(min(ff.bitcast(x, i32), _INFINITY + 1), f32))
 
 
 @ff.func

@@ -27,7 +27,7 @@ _RESIDENT_THREADS, _USUAL_MULTIPROCESSORS = 768, 128
 def word_at(weights: Any, row: i32, index: i32) -> u32:
     """A row of bytes may end in mid-word. The rest of that word is then any bits."""
     if weights.dtype is u32:
-        return weights[row, index]
+        return u32(weights[row, index])
     word = u32(0)
     for byte in ff.unroll(range(4)):
         word |= u32(weights[row, min(4 * index + byte, weights.shape[1] - 1)]) << 8 * byte
@@ -67,7 +67,7 @@ def to_digits(x: Any, item: i32, block: i32, digits: Any, FORMAT: Const[str]) ->
         digits[0, word] = (even & 0x00FF00FF | odd << 8 & 0xFF00FF00) ^ 0x80808080
         digits[1, word] = (even >> 8 & 0x00FF00FF | odd & 0xFF00FF00) ^ 0x80808080
         digits[2, word] = top + 0x40404040 ^ 0x80808080
-    return ff.bitcast(exponent - 20 << 23 if exponent < 255 else 0x7FC00000, f32)
+    return f32(ff.bitcast(exponent - 20 << 23 if exponent < 255 else 0x7FC00000, f32))
 
 
 @ff.func
@@ -93,7 +93,7 @@ def unpack(words: Any, SLOT: Const[int], block: i32, codes: Any, FORMAT: Const[s
             codes[k] = word
         else:
             codes[k], codes[4 + k] = word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F
-    return header if FORMAT == "Q4_1" else header >> u32(16 * (block % 2))
+    return u32(header if FORMAT == "Q4_1" else header >> u32(16 * (block % 2)))
 
 
 @ff.func
@@ -130,7 +130,7 @@ def matvec_blocks(
 
     `weights` is bytes or, if its rows are whole words, u32. The loads of `AHEAD` rows are always in flight.
     """
-    assert ROWS % AHEAD == 0 and ROWS <= min(THREADS, 32) and THREADS & THREADS - 1 == 0
+    assert ROWS % AHEAD == 0 and min(THREADS, 32) >= ROWS and THREADS & THREADS - 1 == 0
     top, item, thread = ff.block_id(0) * ROWS, ff.block_id(1), ff.thread_id()
     totals, words = ff.shared(f32, (ROWS, THREADS)), ff.local(u32, (AHEAD, 1 + _CODE_WORDS[FORMAT]))
     digits, codes = ff.local(u32, (3, 8)), ff.local(u32, 8)

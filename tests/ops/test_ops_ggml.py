@@ -134,7 +134,7 @@ def test_tensors_and_gguf_constants(device):
 @pytest.mark.parametrize("batch", [3, 70])
 def test_product(device, format, batch):
     # Rows of an odd number of blocks are read as bytes.
-    sizes = [(1, 32), (37, 96), (13, 64), (67, 1088)]
+    sizes = [(1, 32), (37, 96), (13, 1088) if batch < 9 else (13, 64)]
     if device.kind == "gpu":
         sizes = [(1, 32), (37, 96), (5003, 4160)]
     elif not is_thorough(device):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +45,7 @@ def _matvec(bench: Bench) -> Iterator[Row]:
     # Smaller devices get about as many bytes of weights as they get elements elsewhere.
     rows = min(_ROWS, bench.scale.elements // (_COLS // 2))
     blocks = inputs.tiled(_blocks, (rows, _COLS // 32))
-    x = inputs.normal(np.random.default_rng(1), _COLS)[None].astype(ff.bf16.dtype)
+    x = inputs.normal(np.random.default_rng(1), _COLS)[None].astype(ml_dtypes.bfloat16)
     sample = inputs.sample_of(rows, 8)
     codes = inputs.take(blocks["codes"], sample)
     values = (np.concatenate([codes % 16, codes // 16], -1) - 8) * inputs.take(blocks["scale"], sample)[
