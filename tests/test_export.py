@@ -304,7 +304,7 @@ def test_a_broken_shader_is_an_error(shader_device, copy, monkeypatch):
 
 
 def test_a_missing_file_is_named(device, copy):
-    folder = device.target.name if device.target else "ir"
+    folder = device.target.name if device.target and not device.target.cpu else "ir"
     shutil.rmtree(copy / folder)
     with pytest.raises(FileNotFoundError, match=f"{folder}/k"):
         load(copy).options(ramp(7), needed=0, threads=1)
