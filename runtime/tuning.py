@@ -148,7 +148,8 @@ class Tuned:
     def _constants_of(self, entry: Entry, source: object) -> dict[str, Any]:
         """A file only picks among the kernel's own candidates."""
         for kind, candidate in itertools.product(("gpu", "cpu"), ({}, *self._candidates)):
-            if _labels(constants := self._default_on(kind, entry.backend) | candidate) == entry.constants:
+            constants: dict[str, Any] = self._default_on(kind, entry.backend) | candidate
+            if _labels(constants) == entry.constants:
                 return constants
         raise ValueError(
             f"{source} gives {self.__name__} the constants {entry.constants}, which are not among its "

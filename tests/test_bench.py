@@ -42,7 +42,7 @@ def test_every_case_is_right_and_has_its_peers(device, run):
         ("scaled_add_inplace", "scaled_add", lambda op: lambda a, b, scale: op(a[:-1], b[:-1], scale)),
         ("softmax", "softmax 128", lambda op: lambda x, out: op(x[1:], out=out[1:])),
         ("layer_norm", "layer_norm 1000", lambda op: lambda x, weight, bias, out: op(x, weight, out=out)),
-        ("i4x8_batched_matmul_f32_scaled", "int4", lambda op: lambda *a: op(*a[:6], a[6] - 1, a[7])),
+        ("i4x8_batched_matmul_f32_scaled", "int4 matmul", lambda op: lambda *a: op(*a[:6], a[6] - 1, a[7])),
     ],
 )
 def test_a_wrong_result_is_not_timed_and_fails_the_run(run, monkeypatch, capsys, op, only, broken):
