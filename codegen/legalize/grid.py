@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...dsl import ir
-from ...dsl.build import Names, literal, op, product
+from ...dsl.build import Names, cast, literal, op, product
 from ...dsl.traverse import contains, expand, substitute_block
+from ...dsl.types import I32, U32
 from ..manifest import Dispatch
 from ..targets import Target
 from ..tiles import Extras
 from .machine import GROUP_X, GROUP_Y, GROUPS_X, THREAD
 
-_GROUP_SIZE = 256
+# A group's place on a GPU is freed only when its slowest thread ends, so smaller ones keep it fuller.
+_GROUP_SIZE = 128
 # A CPU core runs a group from end to end, and its prefetcher wants long streams.
 _CPU_STREAMING_GROUP_SIZE = 1024
 # A GPU runs only so many groups at once, so tiny blocks would leave it half empty.
@@ -54,8 +56,13 @@ def lower_grid(kernel: ir.Kernel, dispatch: Dispatch) -> ir.Kernel:
     def unravel(hint: str, flat: ir.Expr, extents: Sequence[ir.Expr]) -> list[ir.Expr]:
         positions: list[ir.Expr] = []
         for extent in reversed(extents[1:]):
-            positions.append(define(hint, op("rem", flat, extent)))
-            flat = define(hint, op("quot", flat, extent))
+            # Dividing by a variable is quicker without signs.
+            type = I32 if isinstance(extent, ir.Literal) else U32
+            rest, flat = (
+                cast(op(name, cast(flat, type), cast(extent, type)), I32) for name in ("rem", "quot")
+            )
+            positions.append(define(hint, rest))
+            flat = define(hint, flat)
         return [flat, *reversed(positions)]
 
     extents: list[ir.Expr] = [ir.Query("grid_size", axis) for axis in range(kernel.grid_rank)]

@@ -1,4 +1,4 @@
-"""Threads may part ways after a barrier that stands under a uniform branch. PoCL 3.1 gets that wrong unaided."""
+"""Threads may part ways after a barrier under a uniform branch. PoCL 3.1 gets that wrong unaided."""
 
 import numpy as np
 import pytest
