@@ -51,12 +51,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-extern "C" __global__ void __launch_bounds__(256) add_inplace_f32(
+extern "C" __global__ void __launch_bounds__(128) add_inplace_f32(
     float* __restrict__ a,
-    const float* __restrict__ b,
+    const float* b,
     const add_inplace_f32_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -86,12 +86,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-extern "C" __global__ void __launch_bounds__(256) add_inplace_f16(
+extern "C" __global__ void __launch_bounds__(128) add_inplace_f16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const add_inplace_f16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -137,12 +137,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-extern "C" __global__ void __launch_bounds__(256) add_inplace_bf16(
+extern "C" __global__ void __launch_bounds__(128) add_inplace_bf16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const add_inplace_bf16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -188,12 +188,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-extern "C" __global__ void __launch_bounds__(256) scaled_add_inplace_f32(
+extern "C" __global__ void __launch_bounds__(128) scaled_add_inplace_f32(
     float* __restrict__ a,
-    const float* __restrict__ b,
+    const float* b,
     const scaled_add_inplace_f32_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -223,12 +223,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-extern "C" __global__ void __launch_bounds__(256) scaled_add_inplace_f16(
+extern "C" __global__ void __launch_bounds__(128) scaled_add_inplace_f16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const scaled_add_inplace_f16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -275,12 +275,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-extern "C" __global__ void __launch_bounds__(256) scaled_add_inplace_bf16(
+extern "C" __global__ void __launch_bounds__(128) scaled_add_inplace_bf16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const scaled_add_inplace_bf16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -327,12 +327,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-extern "C" __global__ void __launch_bounds__(256) mul_inplace_f32(
+extern "C" __global__ void __launch_bounds__(128) mul_inplace_f32(
     float* __restrict__ a,
-    const float* __restrict__ b,
+    const float* b,
     const mul_inplace_f32_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -362,12 +362,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-extern "C" __global__ void __launch_bounds__(256) mul_inplace_f16(
+extern "C" __global__ void __launch_bounds__(128) mul_inplace_f16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const mul_inplace_f16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -413,12 +413,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-extern "C" __global__ void __launch_bounds__(256) mul_inplace_bf16(
+extern "C" __global__ void __launch_bounds__(128) mul_inplace_bf16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const mul_inplace_bf16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -464,12 +464,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-extern "C" __global__ void __launch_bounds__(256) silu_mul_inplace_f32(
+extern "C" __global__ void __launch_bounds__(128) silu_mul_inplace_f32(
     float* __restrict__ a,
-    const float* __restrict__ b,
+    const float* b,
     const silu_mul_inplace_f32_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -502,12 +502,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-extern "C" __global__ void __launch_bounds__(256) silu_mul_inplace_f16(
+extern "C" __global__ void __launch_bounds__(128) silu_mul_inplace_f16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const silu_mul_inplace_f16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -569,12 +569,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-extern "C" __global__ void __launch_bounds__(256) silu_mul_inplace_bf16(
+extern "C" __global__ void __launch_bounds__(128) silu_mul_inplace_bf16(
     unsigned short* __restrict__ a,
-    const unsigned short* __restrict__ b,
+    const unsigned short* b,
     const silu_mul_inplace_bf16_Params params
 ) {
-    const int index = (int)blockIdx.x * 256 + (int)threadIdx.x;
+    const int index = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }

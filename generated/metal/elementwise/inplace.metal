@@ -30,7 +30,7 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void add_inplace_f32(
     device float* a [[buffer(0)]],
     device const float* b [[buffer(1)]],
@@ -38,7 +38,7 @@ kernel void add_inplace_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -68,7 +68,7 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void add_inplace_f16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -76,7 +76,7 @@ kernel void add_inplace_f16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -122,7 +122,7 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void add_inplace_bf16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -130,7 +130,7 @@ kernel void add_inplace_bf16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -176,7 +176,7 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void scaled_add_inplace_f32(
     device float* a [[buffer(0)]],
     device const float* b [[buffer(1)]],
@@ -184,7 +184,7 @@ kernel void scaled_add_inplace_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -214,7 +214,7 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void scaled_add_inplace_f16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -222,7 +222,7 @@ kernel void scaled_add_inplace_f16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -269,7 +269,7 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void scaled_add_inplace_bf16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -277,7 +277,7 @@ kernel void scaled_add_inplace_bf16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -324,7 +324,7 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void mul_inplace_f32(
     device float* a [[buffer(0)]],
     device const float* b [[buffer(1)]],
@@ -332,7 +332,7 @@ kernel void mul_inplace_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -362,7 +362,7 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void mul_inplace_f16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -370,7 +370,7 @@ kernel void mul_inplace_f16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -416,7 +416,7 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void mul_inplace_bf16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -424,7 +424,7 @@ kernel void mul_inplace_bf16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -470,7 +470,7 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void silu_mul_inplace_f32(
     device float* a [[buffer(0)]],
     device const float* b [[buffer(1)]],
@@ -478,7 +478,7 @@ kernel void silu_mul_inplace_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -511,7 +511,7 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void silu_mul_inplace_f16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -519,7 +519,7 @@ kernel void silu_mul_inplace_f16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -581,7 +581,7 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-[[max_total_threads_per_threadgroup(256)]]
+[[max_total_threads_per_threadgroup(128)]]
 kernel void silu_mul_inplace_bf16(
     device ushort* a [[buffer(0)]],
     device const ushort* b [[buffer(1)]],
@@ -589,7 +589,7 @@ kernel void silu_mul_inplace_bf16(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }

@@ -794,9 +794,9 @@ kernel void layer_norm_f32(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = x[row * params.x_extent_1 + col];
@@ -806,13 +806,13 @@ kernel void layer_norm_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += x[row * params.x_extent_1 + col];  // norms.py:61
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -827,23 +827,23 @@ kernel void layer_norm_f32(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = x[row * params.x_extent_1 + col] - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = x[row * params.x_extent_1 + col] - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -871,23 +871,23 @@ kernel void layer_norm_f32(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= weight[col];  // norms.py:73
-            value += bias[col];  // norms.py:75
-            out[row * params.out_extent_1 + col] = value;  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= weight[col];  // norms.py:75
+            value += bias[col];  // norms.py:77
+            out[row * params.out_extent_1 + col] = value;  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // norms.py:71
-        value *= weight[col];  // norms.py:73
-        value += bias[col];  // norms.py:75
-        out[row * params.out_extent_1 + col] = value;  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // norms.py:73
+        value *= weight[col];  // norms.py:75
+        value += bias[col];  // norms.py:77
+        out[row * params.out_extent_1 + col] = value;  // norms.py:78
     }
 }
 
@@ -923,9 +923,9 @@ kernel void layer_norm_f32_wide_rows(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:58
+    for (int k = 0; k < 4; k++) {  // norms.py:60
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
             const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
@@ -939,7 +939,7 @@ kernel void layer_norm_f32_wide_rows(
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:59
+            const float x_0 = x_held[k * 4];  // norms.py:61
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
@@ -949,14 +949,14 @@ kernel void layer_norm_f32_wide_rows(
             total += x_3;
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:58
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:60
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         total += x_run.x;
         total += x_run.y;
         total += x_run.z;
         total += x_run.w;
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -971,46 +971,46 @@ kernel void layer_norm_f32_wide_rows(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:63
+    for (int k = 0; k < 4; k++) {  // norms.py:65
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:64
+            const float x_0 = x_held[k * 4];  // norms.py:66
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:63
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:65
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float offset = x_run.x - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_run.y - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_run.z - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_run.w - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_run.y - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_run.z - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_run.w - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -1038,50 +1038,50 @@ kernel void layer_norm_f32_wide_rows(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:70
+    for (int k = 0; k < 4; k++) {  // norms.py:72
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:71
+            const float x_0 = x_held[k * 4];  // norms.py:73
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
             const float4 weight_run = *(device const float4*)&weight[col];
             const float4 bias_run = *(device const float4*)&bias[col];
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_run.x;  // norms.py:73
-            value += bias_run.x;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_run.y;  // norms.py:73
-            value_1 += bias_run.y;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_run.z;  // norms.py:73
-            value_2 += bias_run.z;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_run.w;  // norms.py:73
-            value_3 += bias_run.w;  // norms.py:75
-            *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);  // norms.py:76
+            value *= weight_run.x;  // norms.py:75
+            value += bias_run.x;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_run.y;  // norms.py:75
+            value_1 += bias_run.y;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_run.z;  // norms.py:75
+            value_2 += bias_run.z;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_run.w;  // norms.py:75
+            value_3 += bias_run.w;  // norms.py:77
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);  // norms.py:78
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:70
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:72
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float4 weight_run = *(device const float4*)&weight[col];
         const float4 bias_run = *(device const float4*)&bias[col];
         float value = (x_run.x - centre - mean_offset) * scale;
-        value *= weight_run.x;  // norms.py:73
-        value += bias_run.x;  // norms.py:75
-        float value_1 = (x_run.y - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_run.y;  // norms.py:73
-        value_1 += bias_run.y;  // norms.py:75
-        float value_2 = (x_run.z - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_run.z;  // norms.py:73
-        value_2 += bias_run.z;  // norms.py:75
-        float value_3 = (x_run.w - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_run.w;  // norms.py:73
-        value_3 += bias_run.w;  // norms.py:75
-        *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);  // norms.py:76
+        value *= weight_run.x;  // norms.py:75
+        value += bias_run.x;  // norms.py:77
+        float value_1 = (x_run.y - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_run.y;  // norms.py:75
+        value_1 += bias_run.y;  // norms.py:77
+        float value_2 = (x_run.z - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_run.z;  // norms.py:75
+        value_2 += bias_run.z;  // norms.py:77
+        float value_3 = (x_run.w - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_run.w;  // norms.py:75
+        value_3 += bias_run.w;  // norms.py:77
+        *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);  // norms.py:78
     }
 }
 
@@ -1116,9 +1116,9 @@ kernel void layer_norm_f16(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col]))));
@@ -1128,13 +1128,13 @@ kernel void layer_norm_f16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col]))));  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col]))));  // norms.py:61
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -1149,23 +1149,23 @@ kernel void layer_norm_f16(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -1193,23 +1193,23 @@ kernel void layer_norm_f16(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= float(as_type<half>(ushort(uint(weight[col]))));  // norms.py:73
-            value += float(as_type<half>(ushort(uint(bias[col]))));  // norms.py:75
-            out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(value))));  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= float(as_type<half>(ushort(uint(weight[col]))));  // norms.py:75
+            value += float(as_type<half>(ushort(uint(bias[col]))));  // norms.py:77
+            out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(value))));  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - centre - mean_offset) * scale;  // norms.py:71
-        value *= float(as_type<half>(ushort(uint(weight[col]))));  // norms.py:73
-        value += float(as_type<half>(ushort(uint(bias[col]))));  // norms.py:75
-        out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(value))));  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - centre - mean_offset) * scale;  // norms.py:73
+        value *= float(as_type<half>(ushort(uint(weight[col]))));  // norms.py:75
+        value += float(as_type<half>(ushort(uint(bias[col]))));  // norms.py:77
+        out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(value))));  // norms.py:78
     }
 }
 
@@ -1245,9 +1245,9 @@ kernel void layer_norm_f16_wide_rows(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:58
+    for (int k = 0; k < 2; k++) {  // norms.py:60
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];
@@ -1273,7 +1273,7 @@ kernel void layer_norm_f16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:59
+            const float x_0 = x_held[k * 8];  // norms.py:61
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1291,8 +1291,8 @@ kernel void layer_norm_f16_wide_rows(
             total += x_7;
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:58
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:60
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -1310,7 +1310,7 @@ kernel void layer_norm_f16_wide_rows(
         total += x_6;
         total += x_7;
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -1325,13 +1325,13 @@ kernel void layer_norm_f16_wide_rows(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:63
+    for (int k = 0; k < 2; k++) {  // norms.py:65
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:64
+            const float x_0 = x_held[k * 8];  // norms.py:66
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1340,33 +1340,33 @@ kernel void layer_norm_f16_wide_rows(
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
-            const float offset_4 = x_4 - centre;  // norms.py:64
-            offsets += offset_4;  // norms.py:65
-            squares += offset_4 * offset_4;  // norms.py:66
-            const float offset_5 = x_5 - centre;  // norms.py:64
-            offsets += offset_5;  // norms.py:65
-            squares += offset_5 * offset_5;  // norms.py:66
-            const float offset_6 = x_6 - centre;  // norms.py:64
-            offsets += offset_6;  // norms.py:65
-            squares += offset_6 * offset_6;  // norms.py:66
-            const float offset_7 = x_7 - centre;  // norms.py:64
-            offsets += offset_7;  // norms.py:65
-            squares += offset_7 * offset_7;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
+            const float offset_4 = x_4 - centre;  // norms.py:66
+            offsets += offset_4;  // norms.py:67
+            squares += offset_4 * offset_4;  // norms.py:68
+            const float offset_5 = x_5 - centre;  // norms.py:66
+            offsets += offset_5;  // norms.py:67
+            squares += offset_5 * offset_5;  // norms.py:68
+            const float offset_6 = x_6 - centre;  // norms.py:66
+            offsets += offset_6;  // norms.py:67
+            squares += offset_6 * offset_6;  // norms.py:68
+            const float offset_7 = x_7 - centre;  // norms.py:66
+            offsets += offset_7;  // norms.py:67
+            squares += offset_7 * offset_7;  // norms.py:68
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:63
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:65
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -1376,31 +1376,31 @@ kernel void layer_norm_f16_wide_rows(
         const float x_6 = float(as_type<half>(ushort(x_run.w)));
         const float x_7 = float(as_type<half>(ushort(x_run.w >> 16u)));
         const float offset = x_0 - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_1 - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_2 - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_3 - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
-        const float offset_4 = x_4 - centre;  // norms.py:64
-        offsets += offset_4;  // norms.py:65
-        squares += offset_4 * offset_4;  // norms.py:66
-        const float offset_5 = x_5 - centre;  // norms.py:64
-        offsets += offset_5;  // norms.py:65
-        squares += offset_5 * offset_5;  // norms.py:66
-        const float offset_6 = x_6 - centre;  // norms.py:64
-        offsets += offset_6;  // norms.py:65
-        squares += offset_6 * offset_6;  // norms.py:66
-        const float offset_7 = x_7 - centre;  // norms.py:64
-        offsets += offset_7;  // norms.py:65
-        squares += offset_7 * offset_7;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_1 - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_2 - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_3 - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
+        const float offset_4 = x_4 - centre;  // norms.py:66
+        offsets += offset_4;  // norms.py:67
+        squares += offset_4 * offset_4;  // norms.py:68
+        const float offset_5 = x_5 - centre;  // norms.py:66
+        offsets += offset_5;  // norms.py:67
+        squares += offset_5 * offset_5;  // norms.py:68
+        const float offset_6 = x_6 - centre;  // norms.py:66
+        offsets += offset_6;  // norms.py:67
+        squares += offset_6 * offset_6;  // norms.py:68
+        const float offset_7 = x_7 - centre;  // norms.py:66
+        offsets += offset_7;  // norms.py:67
+        squares += offset_7 * offset_7;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -1428,13 +1428,13 @@ kernel void layer_norm_f16_wide_rows(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:70
+    for (int k = 0; k < 2; k++) {  // norms.py:72
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:71
+            const float x_0 = x_held[k * 8];  // norms.py:73
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1461,30 +1461,30 @@ kernel void layer_norm_f16_wide_rows(
             const float bias_6 = float(as_type<half>(ushort(bias_run.w)));
             const float bias_7 = float(as_type<half>(ushort(bias_run.w >> 16u)));
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_0;  // norms.py:73
-            value += bias_0;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_1;  // norms.py:73
-            value_1 += bias_1;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_2;  // norms.py:73
-            value_2 += bias_2;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_3;  // norms.py:73
-            value_3 += bias_3;  // norms.py:75
-            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-            value_4 *= weight_4;  // norms.py:73
-            value_4 += bias_4;  // norms.py:75
-            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-            value_5 *= weight_5;  // norms.py:73
-            value_5 += bias_5;  // norms.py:75
-            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-            value_6 *= weight_6;  // norms.py:73
-            value_6 += bias_6;  // norms.py:75
-            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-            value_7 *= weight_7;  // norms.py:73
-            value_7 += bias_7;  // norms.py:75
-            *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:76
+            value *= weight_0;  // norms.py:75
+            value += bias_0;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_1;  // norms.py:75
+            value_1 += bias_1;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_2;  // norms.py:75
+            value_2 += bias_2;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_3;  // norms.py:75
+            value_3 += bias_3;  // norms.py:77
+            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+            value_4 *= weight_4;  // norms.py:75
+            value_4 += bias_4;  // norms.py:77
+            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+            value_5 *= weight_5;  // norms.py:75
+            value_5 += bias_5;  // norms.py:77
+            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+            value_6 *= weight_6;  // norms.py:75
+            value_6 += bias_6;  // norms.py:77
+            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+            value_7 *= weight_7;  // norms.py:75
+            value_7 += bias_7;  // norms.py:77
+            *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:78
                 (uint(as_type<ushort>(half(value))) | (uint(as_type<ushort>(half(value_1))) << 16u)),
                 (uint(as_type<ushort>(half(value_2))) | (uint(as_type<ushort>(half(value_3))) << 16u)),
                 (uint(as_type<ushort>(half(value_4))) | (uint(as_type<ushort>(half(value_5))) << 16u)),
@@ -1492,8 +1492,8 @@ kernel void layer_norm_f16_wide_rows(
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:70
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:72
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -1521,30 +1521,30 @@ kernel void layer_norm_f16_wide_rows(
         const float bias_6 = float(as_type<half>(ushort(bias_run.w)));
         const float bias_7 = float(as_type<half>(ushort(bias_run.w >> 16u)));
         float value = (x_0 - centre - mean_offset) * scale;
-        value *= weight_0;  // norms.py:73
-        value += bias_0;  // norms.py:75
-        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_1;  // norms.py:73
-        value_1 += bias_1;  // norms.py:75
-        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_2;  // norms.py:73
-        value_2 += bias_2;  // norms.py:75
-        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_3;  // norms.py:73
-        value_3 += bias_3;  // norms.py:75
-        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-        value_4 *= weight_4;  // norms.py:73
-        value_4 += bias_4;  // norms.py:75
-        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-        value_5 *= weight_5;  // norms.py:73
-        value_5 += bias_5;  // norms.py:75
-        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-        value_6 *= weight_6;  // norms.py:73
-        value_6 += bias_6;  // norms.py:75
-        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-        value_7 *= weight_7;  // norms.py:73
-        value_7 += bias_7;  // norms.py:75
-        *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:76
+        value *= weight_0;  // norms.py:75
+        value += bias_0;  // norms.py:77
+        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_1;  // norms.py:75
+        value_1 += bias_1;  // norms.py:77
+        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_2;  // norms.py:75
+        value_2 += bias_2;  // norms.py:77
+        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_3;  // norms.py:75
+        value_3 += bias_3;  // norms.py:77
+        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+        value_4 *= weight_4;  // norms.py:75
+        value_4 += bias_4;  // norms.py:77
+        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+        value_5 *= weight_5;  // norms.py:75
+        value_5 += bias_5;  // norms.py:77
+        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+        value_6 *= weight_6;  // norms.py:75
+        value_6 += bias_6;  // norms.py:77
+        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+        value_7 *= weight_7;  // norms.py:75
+        value_7 += bias_7;  // norms.py:77
+        *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:78
             (uint(as_type<ushort>(half(value))) | (uint(as_type<ushort>(half(value_1))) << 16u)),
             (uint(as_type<ushort>(half(value_2))) | (uint(as_type<ushort>(half(value_3))) << 16u)),
             (uint(as_type<ushort>(half(value_4))) | (uint(as_type<ushort>(half(value_5))) << 16u)),
@@ -1584,9 +1584,9 @@ kernel void layer_norm_bf16(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = decode_bf16_f32(uint(x[row * params.x_extent_1 + col]));
@@ -1596,13 +1596,13 @@ kernel void layer_norm_bf16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += decode_bf16_f32(uint(x[row * params.x_extent_1 + col]));  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += decode_bf16_f32(uint(x[row * params.x_extent_1 + col]));  // norms.py:61
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -1617,23 +1617,23 @@ kernel void layer_norm_bf16(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -1661,23 +1661,23 @@ kernel void layer_norm_bf16(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= decode_bf16_f32(uint(weight[col]));  // norms.py:73
-            value += decode_bf16_f32(uint(bias[col]));  // norms.py:75
-            out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(value));  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= decode_bf16_f32(uint(weight[col]));  // norms.py:75
+            value += decode_bf16_f32(uint(bias[col]));  // norms.py:77
+            out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(value));  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - centre - mean_offset) * scale;  // norms.py:71
-        value *= decode_bf16_f32(uint(weight[col]));  // norms.py:73
-        value += decode_bf16_f32(uint(bias[col]));  // norms.py:75
-        out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(value));  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - centre - mean_offset) * scale;  // norms.py:73
+        value *= decode_bf16_f32(uint(weight[col]));  // norms.py:75
+        value += decode_bf16_f32(uint(bias[col]));  // norms.py:77
+        out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(value));  // norms.py:78
     }
 }
 
@@ -1713,9 +1713,9 @@ kernel void layer_norm_bf16_wide_rows(
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:58
+    for (int k = 0; k < 2; k++) {  // norms.py:60
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];
@@ -1741,7 +1741,7 @@ kernel void layer_norm_bf16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:59
+            const float x_0 = x_held[k * 8];  // norms.py:61
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1759,8 +1759,8 @@ kernel void layer_norm_bf16_wide_rows(
             total += x_7;
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:58
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:60
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -1778,7 +1778,7 @@ kernel void layer_norm_bf16_wide_rows(
         total += x_6;
         total += x_7;
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:60
+    const int lane = tid & (min(int(native_width), 32) - 1);  // norms.py:62
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         total += word;
@@ -1793,13 +1793,13 @@ kernel void layer_norm_bf16_wide_rows(
         total_1 += partials[k];
     }
     const float centre = total_1 / float(cols);
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:63
+    for (int k = 0; k < 2; k++) {  // norms.py:65
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:64
+            const float x_0 = x_held[k * 8];  // norms.py:66
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1808,33 +1808,33 @@ kernel void layer_norm_bf16_wide_rows(
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
-            const float offset_4 = x_4 - centre;  // norms.py:64
-            offsets += offset_4;  // norms.py:65
-            squares += offset_4 * offset_4;  // norms.py:66
-            const float offset_5 = x_5 - centre;  // norms.py:64
-            offsets += offset_5;  // norms.py:65
-            squares += offset_5 * offset_5;  // norms.py:66
-            const float offset_6 = x_6 - centre;  // norms.py:64
-            offsets += offset_6;  // norms.py:65
-            squares += offset_6 * offset_6;  // norms.py:66
-            const float offset_7 = x_7 - centre;  // norms.py:64
-            offsets += offset_7;  // norms.py:65
-            squares += offset_7 * offset_7;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
+            const float offset_4 = x_4 - centre;  // norms.py:66
+            offsets += offset_4;  // norms.py:67
+            squares += offset_4 * offset_4;  // norms.py:68
+            const float offset_5 = x_5 - centre;  // norms.py:66
+            offsets += offset_5;  // norms.py:67
+            squares += offset_5 * offset_5;  // norms.py:68
+            const float offset_6 = x_6 - centre;  // norms.py:66
+            offsets += offset_6;  // norms.py:67
+            squares += offset_6 * offset_6;  // norms.py:68
+            const float offset_7 = x_7 - centre;  // norms.py:66
+            offsets += offset_7;  // norms.py:67
+            squares += offset_7 * offset_7;  // norms.py:68
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:63
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:65
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -1844,31 +1844,31 @@ kernel void layer_norm_bf16_wide_rows(
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
         const float offset = x_0 - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_1 - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_2 - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_3 - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
-        const float offset_4 = x_4 - centre;  // norms.py:64
-        offsets += offset_4;  // norms.py:65
-        squares += offset_4 * offset_4;  // norms.py:66
-        const float offset_5 = x_5 - centre;  // norms.py:64
-        offsets += offset_5;  // norms.py:65
-        squares += offset_5 * offset_5;  // norms.py:66
-        const float offset_6 = x_6 - centre;  // norms.py:64
-        offsets += offset_6;  // norms.py:65
-        squares += offset_6 * offset_6;  // norms.py:66
-        const float offset_7 = x_7 - centre;  // norms.py:64
-        offsets += offset_7;  // norms.py:65
-        squares += offset_7 * offset_7;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_1 - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_2 - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_3 - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
+        const float offset_4 = x_4 - centre;  // norms.py:66
+        offsets += offset_4;  // norms.py:67
+        squares += offset_4 * offset_4;  // norms.py:68
+        const float offset_5 = x_5 - centre;  // norms.py:66
+        offsets += offset_5;  // norms.py:67
+        squares += offset_5 * offset_5;  // norms.py:68
+        const float offset_6 = x_6 - centre;  // norms.py:66
+        offsets += offset_6;  // norms.py:67
+        squares += offset_6 * offset_6;  // norms.py:68
+        const float offset_7 = x_7 - centre;  // norms.py:66
+        offsets += offset_7;  // norms.py:67
+        squares += offset_7 * offset_7;  // norms.py:68
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:67
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // norms.py:69
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(offsets, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         offsets += word;
@@ -1896,13 +1896,13 @@ kernel void layer_norm_bf16_wide_rows(
     for (int k = 1; k < stop_2; k++) {
         row_squares += partials_2[k];
     }
-    const float mean_offset = row_offsets / float(cols);  // norms.py:68
-    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / float(cols);  // norms.py:70
+    const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:70
+    for (int k = 0; k < 2; k++) {  // norms.py:72
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:71
+            const float x_0 = x_held[k * 8];  // norms.py:73
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1929,30 +1929,30 @@ kernel void layer_norm_bf16_wide_rows(
             const float bias_6 = decode_bf16_f32(bias_run.w);
             const float bias_7 = decode_bf16_f32(bias_run.w >> 16u);
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_0;  // norms.py:73
-            value += bias_0;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_1;  // norms.py:73
-            value_1 += bias_1;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_2;  // norms.py:73
-            value_2 += bias_2;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_3;  // norms.py:73
-            value_3 += bias_3;  // norms.py:75
-            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-            value_4 *= weight_4;  // norms.py:73
-            value_4 += bias_4;  // norms.py:75
-            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-            value_5 *= weight_5;  // norms.py:73
-            value_5 += bias_5;  // norms.py:75
-            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-            value_6 *= weight_6;  // norms.py:73
-            value_6 += bias_6;  // norms.py:75
-            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-            value_7 *= weight_7;  // norms.py:73
-            value_7 += bias_7;  // norms.py:75
-            *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:76
+            value *= weight_0;  // norms.py:75
+            value += bias_0;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_1;  // norms.py:75
+            value_1 += bias_1;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_2;  // norms.py:75
+            value_2 += bias_2;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_3;  // norms.py:75
+            value_3 += bias_3;  // norms.py:77
+            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+            value_4 *= weight_4;  // norms.py:75
+            value_4 += bias_4;  // norms.py:77
+            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+            value_5 *= weight_5;  // norms.py:75
+            value_5 += bias_5;  // norms.py:77
+            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+            value_6 *= weight_6;  // norms.py:75
+            value_6 += bias_6;  // norms.py:77
+            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+            value_7 *= weight_7;  // norms.py:75
+            value_7 += bias_7;  // norms.py:77
+            *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:78
                 (encode_bf16_f32(value) | (encode_bf16_f32(value_1) << 16u)),
                 (encode_bf16_f32(value_2) | (encode_bf16_f32(value_3) << 16u)),
                 (encode_bf16_f32(value_4) | (encode_bf16_f32(value_5) << 16u)),
@@ -1960,8 +1960,8 @@ kernel void layer_norm_bf16_wide_rows(
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:70
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:72
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -1989,30 +1989,30 @@ kernel void layer_norm_bf16_wide_rows(
         const float bias_6 = decode_bf16_f32(bias_run.w);
         const float bias_7 = decode_bf16_f32(bias_run.w >> 16u);
         float value = (x_0 - centre - mean_offset) * scale;
-        value *= weight_0;  // norms.py:73
-        value += bias_0;  // norms.py:75
-        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_1;  // norms.py:73
-        value_1 += bias_1;  // norms.py:75
-        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_2;  // norms.py:73
-        value_2 += bias_2;  // norms.py:75
-        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_3;  // norms.py:73
-        value_3 += bias_3;  // norms.py:75
-        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-        value_4 *= weight_4;  // norms.py:73
-        value_4 += bias_4;  // norms.py:75
-        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-        value_5 *= weight_5;  // norms.py:73
-        value_5 += bias_5;  // norms.py:75
-        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-        value_6 *= weight_6;  // norms.py:73
-        value_6 += bias_6;  // norms.py:75
-        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-        value_7 *= weight_7;  // norms.py:73
-        value_7 += bias_7;  // norms.py:75
-        *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:76
+        value *= weight_0;  // norms.py:75
+        value += bias_0;  // norms.py:77
+        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_1;  // norms.py:75
+        value_1 += bias_1;  // norms.py:77
+        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_2;  // norms.py:75
+        value_2 += bias_2;  // norms.py:77
+        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_3;  // norms.py:75
+        value_3 += bias_3;  // norms.py:77
+        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+        value_4 *= weight_4;  // norms.py:75
+        value_4 += bias_4;  // norms.py:77
+        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+        value_5 *= weight_5;  // norms.py:75
+        value_5 += bias_5;  // norms.py:77
+        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+        value_6 *= weight_6;  // norms.py:75
+        value_6 += bias_6;  // norms.py:77
+        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+        value_7 *= weight_7;  // norms.py:75
+        value_7 += bias_7;  // norms.py:77
+        *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(  // norms.py:78
             (encode_bf16_f32(value) | (encode_bf16_f32(value_1) << 16u)),
             (encode_bf16_f32(value_2) | (encode_bf16_f32(value_3) << 16u)),
             (encode_bf16_f32(value_4) | (encode_bf16_f32(value_5) << 16u)),

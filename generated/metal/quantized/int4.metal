@@ -3,6 +3,10 @@
 #include <metal_stdlib>
 using namespace metal;
 
+static inline uint shift_left(uint a, uint count) {
+    return (count < 32u) ? (a << count) : 0u;
+}
+
 static inline int packed_dot(uint a, uint b, int total) {
     int total_1 = total + (int(a << 24u) >> 24) * (int(b << 24u) >> 24);
     total_1 += (int(a << 16u) >> 24) * (int(b << 16u) >> 24);
@@ -12,8 +16,8 @@ static inline int packed_dot(uint a, uint b, int total) {
 }
 
 static inline int dot8_i4(uint a, uint b) {
-    const int odd = packed_dot(a & 0xF0F0F0F0u, b & 0xF0F0F0F0u, 0);  // int4.py:46
-    return packed_dot((a << 4u) & 0xF0F0F0F0u, (b << 4u) & 0xF0F0F0F0u, odd) >> 8;  // int4.py:47
+    const int odd = packed_dot(a & 0xF0F0F0F0u, b & 0xF0F0F0F0u, 0);  // int4.py:51
+    return packed_dot((a << 4u) & 0xF0F0F0F0u, (b << 4u) & 0xF0F0F0F0u, odd) >> 8;  // int4.py:52
 }
 
 static inline int shift_right(int a, int count) {
@@ -35,8 +39,8 @@ typedef struct {
 } unpack_i4x8_i32_Params;
 
 // Unpack the start of each row. Launch a thread for each value.
-// From int4.py:37
-[[max_total_threads_per_threadgroup(256)]]
+// From int4.py:42
+[[max_total_threads_per_threadgroup(128)]]
 kernel void unpack_i4x8_i32(
     device const uint* words [[buffer(0)]],
     device int* values [[buffer(1)]],
@@ -44,13 +48,13 @@ kernel void unpack_i4x8_i32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= params.threads_0 * params.threads_1) {
         return;
     }
-    const int col = index % params.threads_1;
-    const int row = index / params.threads_1;
-    values[row * params.values_extent_1 + col] = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * (col & 7))) >> 28;  // int4.py:40
+    const int col = int(uint(index) % uint(params.threads_1));
+    const int row = int(uint(index) / uint(params.threads_1));
+    values[row * params.values_extent_1 + col] = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * (col & 7))) >> 28;  // int4.py:45
 }
 
 typedef struct {
@@ -66,8 +70,8 @@ typedef struct {
 
 // Unpack the start of each row. Launch a thread for each value.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From int4.py:37
-[[max_total_threads_per_threadgroup(256)]]
+// From int4.py:42
+[[max_total_threads_per_threadgroup(128)]]
 kernel void unpack_i4x8_i32_wide_rows(
     device const uint* words [[buffer(0)]],
     device int* values [[buffer(1)]],
@@ -75,15 +79,15 @@ kernel void unpack_i4x8_i32_wide_rows(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= params.threads_0 * ((params.threads_1 + 3) >> 2)) {
         return;
     }
-    const int index_1 = index % ((params.threads_1 + 3) >> 2);
-    const int row = index / ((params.threads_1 + 3) >> 2);
+    const int index_1 = int(uint(index) % uint((params.threads_1 + 3) >> 2));
+    const int row = int(uint(index) / uint((params.threads_1 + 3) >> 2));
     const int col = index_1 * 4;
     if (col + 3 < params.threads_1) {
-        const int values_0 = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * (col & 7))) >> 28;  // int4.py:40
+        const int values_0 = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * (col & 7))) >> 28;  // int4.py:45
         const int values_1 = int(uint(int(words[row * params.words_extent_1 + ((col + 1) >> 3)])) << uint(28 - 4 * ((col + 1) & 7))) >> 28;
         const int values_2 = int(uint(int(words[row * params.words_extent_1 + ((col + 2) >> 3)])) << uint(28 - 4 * ((col + 2) & 7))) >> 28;
         *(device int4*)&values[row * params.values_extent_1 + col] = int4(
@@ -100,6 +104,42 @@ kernel void unpack_i4x8_i32_wide_rows(
 }
 
 typedef struct {
+    int cols;
+    int threads_0;
+    int threads_1;
+    int words_extent_0;
+    int words_extent_1;
+    int planes_extent_0;
+    int planes_extent_1;
+    int planes_extent_2;
+} split_i4x8_Params;
+
+// Each word's even values as the bytes of planes[0], and its odd ones as those of planes[1].
+//
+// The padding past `cols` becomes zeros. Launch a thread for each word.
+// From int4.py:86
+[[max_total_threads_per_threadgroup(128)]]
+kernel void split_i4x8(
+    device const uint* words [[buffer(0)]],
+    device uint* planes [[buffer(1)]],
+    constant split_i4x8_Params& params [[buffer(2)]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    const int index = int(group_id.x) * 128 + int(local_index);
+    if (index >= params.threads_0 * params.threads_1) {
+        return;
+    }
+    const int word = int(uint(index) % uint(params.threads_1));
+    const int row = int(uint(index) / uint(params.threads_1));
+    const uint kept = words[row * params.words_extent_1 + word] & ~shift_left(0xFFFFFFFFu, uint(4 * min(params.cols - 8 * word, 8)));  // int4.py:92
+    const uint nibbles = kept & 0xF0F0F0Fu;  // int4.py:94
+    planes[row * params.planes_extent_2 + word] = nibbles | ((nibbles & 0x8080808u) * 30u);  // int4.py:95
+    const uint nibbles_1 = (kept >> 4u) & 0xF0F0F0Fu;  // int4.py:94
+    planes[(params.planes_extent_1 + row) * params.planes_extent_2 + word] = nibbles_1 | ((nibbles_1 & 0x8080808u) * 30u);  // int4.py:95
+}
+
+typedef struct {
     int threads_0;
     int threads_1;
     int values_extent_0;
@@ -111,8 +151,8 @@ typedef struct {
 } pack_i4x8_i32_Params;
 
 // Pack each row, saturated to [-8, 7] and padded with zeros. Launch a thread for each word.
-// From int4.py:25
-[[max_total_threads_per_threadgroup(256)]]
+// From int4.py:30
+[[max_total_threads_per_threadgroup(128)]]
 kernel void pack_i4x8_i32(
     device const int* values [[buffer(0)]],
     device uint* words [[buffer(1)]],
@@ -120,46 +160,46 @@ kernel void pack_i4x8_i32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= params.threads_0 * params.threads_1) {
         return;
     }
-    const int word = index % params.threads_1;
-    const int row = index / params.threads_1;
-    uint packed = 0u;  // int4.py:28
-    const int col = 8 * word;  // int4.py:30
-    if (col < params.values_extent_1) {  // int4.py:31
-        packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:32
+    const int word = int(uint(index) % uint(params.threads_1));
+    const int row = int(uint(index) / uint(params.threads_1));
+    uint packed = 0u;  // int4.py:33
+    const int col = 8 * word;  // int4.py:35
+    if (col < params.values_extent_1) {  // int4.py:36
+        packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:37
     }
-    const int col_1 = col + 1;  // int4.py:30
-    if (col_1 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:32
+    const int col_1 = col + 1;  // int4.py:35
+    if (col_1 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:37
     }
-    const int col_2 = col + 2;  // int4.py:30
-    if (col_2 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:32
+    const int col_2 = col + 2;  // int4.py:35
+    if (col_2 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:37
     }
-    const int col_3 = col + 3;  // int4.py:30
-    if (col_3 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:32
+    const int col_3 = col + 3;  // int4.py:35
+    if (col_3 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:37
     }
-    const int col_4 = col + 4;  // int4.py:30
-    if (col_4 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:32
+    const int col_4 = col + 4;  // int4.py:35
+    if (col_4 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:37
     }
-    const int col_5 = col + 5;  // int4.py:30
-    if (col_5 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:32
+    const int col_5 = col + 5;  // int4.py:35
+    if (col_5 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:37
     }
-    const int col_6 = col + 6;  // int4.py:30
-    if (col_6 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:32
+    const int col_6 = col + 6;  // int4.py:35
+    if (col_6 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:37
     }
-    const int col_7 = col + 7;  // int4.py:30
-    if (col_7 < params.values_extent_1) {  // int4.py:31
-        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:32
+    const int col_7 = col + 7;  // int4.py:35
+    if (col_7 < params.values_extent_1) {  // int4.py:36
+        packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:37
     }
-    words[row * params.words_extent_1 + word] = packed;  // int4.py:33
+    words[row * params.words_extent_1 + word] = packed;  // int4.py:38
 }
 
 typedef struct {
@@ -175,8 +215,8 @@ typedef struct {
 
 // Pack each row, saturated to [-8, 7] and padded with zeros. Launch a thread for each word.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From int4.py:25
-[[max_total_threads_per_threadgroup(256)]]
+// From int4.py:30
+[[max_total_threads_per_threadgroup(128)]]
 kernel void pack_i4x8_i32_wide_rows(
     device const int* values [[buffer(0)]],
     device uint* words [[buffer(1)]],
@@ -184,147 +224,147 @@ kernel void pack_i4x8_i32_wide_rows(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
-    const int index = int(group_id.x) * 256 + int(local_index);
+    const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= params.threads_0 * ((params.threads_1 + 3) >> 2)) {
         return;
     }
-    const int index_1 = index % ((params.threads_1 + 3) >> 2);
-    const int row = index / ((params.threads_1 + 3) >> 2);
+    const int index_1 = int(uint(index) % uint((params.threads_1 + 3) >> 2));
+    const int row = int(uint(index) / uint((params.threads_1 + 3) >> 2));
     const int word = index_1 * 4;
     if (word + 3 < params.threads_1) {
-        uint packed = 0u;  // int4.py:28
-        const int col = 8 * word;  // int4.py:30
-        if (col < params.values_extent_1) {  // int4.py:31
-            packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:32
+        uint packed = 0u;  // int4.py:33
+        const int col = 8 * word;  // int4.py:35
+        if (col < params.values_extent_1) {  // int4.py:36
+            packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:37
         }
-        const int col_1 = col + 1;  // int4.py:30
-        if (col_1 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:32
+        const int col_1 = col + 1;  // int4.py:35
+        if (col_1 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:37
         }
-        const int col_2 = col + 2;  // int4.py:30
-        if (col_2 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:32
+        const int col_2 = col + 2;  // int4.py:35
+        if (col_2 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:37
         }
-        const int col_3 = col + 3;  // int4.py:30
-        if (col_3 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:32
+        const int col_3 = col + 3;  // int4.py:35
+        if (col_3 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:37
         }
-        const int col_4 = col + 4;  // int4.py:30
-        if (col_4 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:32
+        const int col_4 = col + 4;  // int4.py:35
+        if (col_4 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:37
         }
-        const int col_5 = col + 5;  // int4.py:30
-        if (col_5 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:32
+        const int col_5 = col + 5;  // int4.py:35
+        if (col_5 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:37
         }
-        const int col_6 = col + 6;  // int4.py:30
-        if (col_6 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:32
+        const int col_6 = col + 6;  // int4.py:35
+        if (col_6 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:37
         }
-        const int col_7 = col + 7;  // int4.py:30
-        if (col_7 < params.values_extent_1) {  // int4.py:31
-            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:32
+        const int col_7 = col + 7;  // int4.py:35
+        if (col_7 < params.values_extent_1) {  // int4.py:36
+            packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:37
         }
-        uint packed_1 = 0u;  // int4.py:28
-        const int col_8 = 8 * (word + 1);  // int4.py:30
-        if (col_8 < params.values_extent_1) {  // int4.py:31
-            packed_1 = uint(min(max(values[row * params.values_extent_1 + col_8], -8), 7)) & 15u;  // int4.py:32
+        uint packed_1 = 0u;  // int4.py:33
+        const int col_8 = 8 * (word + 1);  // int4.py:35
+        if (col_8 < params.values_extent_1) {  // int4.py:36
+            packed_1 = uint(min(max(values[row * params.values_extent_1 + col_8], -8), 7)) & 15u;  // int4.py:37
         }
-        const int col_9 = col_8 + 1;  // int4.py:30
-        if (col_9 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_9], -8), 7)) & 15u) << 4u);  // int4.py:32
+        const int col_9 = col_8 + 1;  // int4.py:35
+        if (col_9 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_9], -8), 7)) & 15u) << 4u);  // int4.py:37
         }
-        const int col_10 = col_8 + 2;  // int4.py:30
-        if (col_10 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_10], -8), 7)) & 15u) << 8u);  // int4.py:32
+        const int col_10 = col_8 + 2;  // int4.py:35
+        if (col_10 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_10], -8), 7)) & 15u) << 8u);  // int4.py:37
         }
-        const int col_11 = col_8 + 3;  // int4.py:30
-        if (col_11 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_11], -8), 7)) & 15u) << 12u);  // int4.py:32
+        const int col_11 = col_8 + 3;  // int4.py:35
+        if (col_11 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_11], -8), 7)) & 15u) << 12u);  // int4.py:37
         }
-        const int col_12 = col_8 + 4;  // int4.py:30
-        if (col_12 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_12], -8), 7)) & 15u) << 16u);  // int4.py:32
+        const int col_12 = col_8 + 4;  // int4.py:35
+        if (col_12 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_12], -8), 7)) & 15u) << 16u);  // int4.py:37
         }
-        const int col_13 = col_8 + 5;  // int4.py:30
-        if (col_13 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_13], -8), 7)) & 15u) << 20u);  // int4.py:32
+        const int col_13 = col_8 + 5;  // int4.py:35
+        if (col_13 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_13], -8), 7)) & 15u) << 20u);  // int4.py:37
         }
-        const int col_14 = col_8 + 6;  // int4.py:30
-        if (col_14 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_14], -8), 7)) & 15u) << 24u);  // int4.py:32
+        const int col_14 = col_8 + 6;  // int4.py:35
+        if (col_14 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_14], -8), 7)) & 15u) << 24u);  // int4.py:37
         }
-        const int col_15 = col_8 + 7;  // int4.py:30
-        if (col_15 < params.values_extent_1) {  // int4.py:31
-            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_15], -8), 7)) & 15u) << 28u);  // int4.py:32
+        const int col_15 = col_8 + 7;  // int4.py:35
+        if (col_15 < params.values_extent_1) {  // int4.py:36
+            packed_1 = packed_1 | ((uint(min(max(values[row * params.values_extent_1 + col_15], -8), 7)) & 15u) << 28u);  // int4.py:37
         }
-        uint packed_2 = 0u;  // int4.py:28
-        const int col_16 = 8 * (word + 2);  // int4.py:30
-        if (col_16 < params.values_extent_1) {  // int4.py:31
-            packed_2 = uint(min(max(values[row * params.values_extent_1 + col_16], -8), 7)) & 15u;  // int4.py:32
+        uint packed_2 = 0u;  // int4.py:33
+        const int col_16 = 8 * (word + 2);  // int4.py:35
+        if (col_16 < params.values_extent_1) {  // int4.py:36
+            packed_2 = uint(min(max(values[row * params.values_extent_1 + col_16], -8), 7)) & 15u;  // int4.py:37
         }
-        const int col_17 = col_16 + 1;  // int4.py:30
-        if (col_17 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_17], -8), 7)) & 15u) << 4u);  // int4.py:32
+        const int col_17 = col_16 + 1;  // int4.py:35
+        if (col_17 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_17], -8), 7)) & 15u) << 4u);  // int4.py:37
         }
-        const int col_18 = col_16 + 2;  // int4.py:30
-        if (col_18 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_18], -8), 7)) & 15u) << 8u);  // int4.py:32
+        const int col_18 = col_16 + 2;  // int4.py:35
+        if (col_18 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_18], -8), 7)) & 15u) << 8u);  // int4.py:37
         }
-        const int col_19 = col_16 + 3;  // int4.py:30
-        if (col_19 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_19], -8), 7)) & 15u) << 12u);  // int4.py:32
+        const int col_19 = col_16 + 3;  // int4.py:35
+        if (col_19 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_19], -8), 7)) & 15u) << 12u);  // int4.py:37
         }
-        const int col_20 = col_16 + 4;  // int4.py:30
-        if (col_20 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_20], -8), 7)) & 15u) << 16u);  // int4.py:32
+        const int col_20 = col_16 + 4;  // int4.py:35
+        if (col_20 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_20], -8), 7)) & 15u) << 16u);  // int4.py:37
         }
-        const int col_21 = col_16 + 5;  // int4.py:30
-        if (col_21 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_21], -8), 7)) & 15u) << 20u);  // int4.py:32
+        const int col_21 = col_16 + 5;  // int4.py:35
+        if (col_21 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_21], -8), 7)) & 15u) << 20u);  // int4.py:37
         }
-        const int col_22 = col_16 + 6;  // int4.py:30
-        if (col_22 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_22], -8), 7)) & 15u) << 24u);  // int4.py:32
+        const int col_22 = col_16 + 6;  // int4.py:35
+        if (col_22 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_22], -8), 7)) & 15u) << 24u);  // int4.py:37
         }
-        const int col_23 = col_16 + 7;  // int4.py:30
-        if (col_23 < params.values_extent_1) {  // int4.py:31
-            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_23], -8), 7)) & 15u) << 28u);  // int4.py:32
+        const int col_23 = col_16 + 7;  // int4.py:35
+        if (col_23 < params.values_extent_1) {  // int4.py:36
+            packed_2 = packed_2 | ((uint(min(max(values[row * params.values_extent_1 + col_23], -8), 7)) & 15u) << 28u);  // int4.py:37
         }
-        uint packed_3 = 0u;  // int4.py:28
-        const int col_24 = 8 * (word + 3);  // int4.py:30
-        if (col_24 < params.values_extent_1) {  // int4.py:31
-            packed_3 = uint(min(max(values[row * params.values_extent_1 + col_24], -8), 7)) & 15u;  // int4.py:32
+        uint packed_3 = 0u;  // int4.py:33
+        const int col_24 = 8 * (word + 3);  // int4.py:35
+        if (col_24 < params.values_extent_1) {  // int4.py:36
+            packed_3 = uint(min(max(values[row * params.values_extent_1 + col_24], -8), 7)) & 15u;  // int4.py:37
         }
-        const int col_25 = col_24 + 1;  // int4.py:30
-        if (col_25 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_25], -8), 7)) & 15u) << 4u);  // int4.py:32
+        const int col_25 = col_24 + 1;  // int4.py:35
+        if (col_25 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_25], -8), 7)) & 15u) << 4u);  // int4.py:37
         }
-        const int col_26 = col_24 + 2;  // int4.py:30
-        if (col_26 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_26], -8), 7)) & 15u) << 8u);  // int4.py:32
+        const int col_26 = col_24 + 2;  // int4.py:35
+        if (col_26 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_26], -8), 7)) & 15u) << 8u);  // int4.py:37
         }
-        const int col_27 = col_24 + 3;  // int4.py:30
-        if (col_27 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_27], -8), 7)) & 15u) << 12u);  // int4.py:32
+        const int col_27 = col_24 + 3;  // int4.py:35
+        if (col_27 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_27], -8), 7)) & 15u) << 12u);  // int4.py:37
         }
-        const int col_28 = col_24 + 4;  // int4.py:30
-        if (col_28 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_28], -8), 7)) & 15u) << 16u);  // int4.py:32
+        const int col_28 = col_24 + 4;  // int4.py:35
+        if (col_28 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_28], -8), 7)) & 15u) << 16u);  // int4.py:37
         }
-        const int col_29 = col_24 + 5;  // int4.py:30
-        if (col_29 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_29], -8), 7)) & 15u) << 20u);  // int4.py:32
+        const int col_29 = col_24 + 5;  // int4.py:35
+        if (col_29 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_29], -8), 7)) & 15u) << 20u);  // int4.py:37
         }
-        const int col_30 = col_24 + 6;  // int4.py:30
-        if (col_30 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_30], -8), 7)) & 15u) << 24u);  // int4.py:32
+        const int col_30 = col_24 + 6;  // int4.py:35
+        if (col_30 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_30], -8), 7)) & 15u) << 24u);  // int4.py:37
         }
-        const int col_31 = col_24 + 7;  // int4.py:30
-        if (col_31 < params.values_extent_1) {  // int4.py:31
-            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_31], -8), 7)) & 15u) << 28u);  // int4.py:32
+        const int col_31 = col_24 + 7;  // int4.py:35
+        if (col_31 < params.values_extent_1) {  // int4.py:36
+            packed_3 = packed_3 | ((uint(min(max(values[row * params.values_extent_1 + col_31], -8), 7)) & 15u) << 28u);  // int4.py:37
         }
-        *(device uint4*)&words[row * params.words_extent_1 + word] = uint4(  // int4.py:33
+        *(device uint4*)&words[row * params.words_extent_1 + word] = uint4(  // int4.py:38
             packed,
             packed_1,
             packed_2,
@@ -332,40 +372,40 @@ kernel void pack_i4x8_i32_wide_rows(
         );
     } else {
         for (int word_1 = word; word_1 < min(word + 4, params.threads_1); word_1++) {
-            uint packed = 0u;  // int4.py:28
-            const int col = 8 * word_1;  // int4.py:30
-            if (col < params.values_extent_1) {  // int4.py:31
-                packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:32
+            uint packed = 0u;  // int4.py:33
+            const int col = 8 * word_1;  // int4.py:35
+            if (col < params.values_extent_1) {  // int4.py:36
+                packed = uint(min(max(values[row * params.values_extent_1 + col], -8), 7)) & 15u;  // int4.py:37
             }
-            const int col_1 = col + 1;  // int4.py:30
-            if (col_1 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:32
+            const int col_1 = col + 1;  // int4.py:35
+            if (col_1 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_1], -8), 7)) & 15u) << 4u);  // int4.py:37
             }
-            const int col_2 = col + 2;  // int4.py:30
-            if (col_2 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:32
+            const int col_2 = col + 2;  // int4.py:35
+            if (col_2 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_2], -8), 7)) & 15u) << 8u);  // int4.py:37
             }
-            const int col_3 = col + 3;  // int4.py:30
-            if (col_3 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:32
+            const int col_3 = col + 3;  // int4.py:35
+            if (col_3 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_3], -8), 7)) & 15u) << 12u);  // int4.py:37
             }
-            const int col_4 = col + 4;  // int4.py:30
-            if (col_4 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:32
+            const int col_4 = col + 4;  // int4.py:35
+            if (col_4 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_4], -8), 7)) & 15u) << 16u);  // int4.py:37
             }
-            const int col_5 = col + 5;  // int4.py:30
-            if (col_5 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:32
+            const int col_5 = col + 5;  // int4.py:35
+            if (col_5 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_5], -8), 7)) & 15u) << 20u);  // int4.py:37
             }
-            const int col_6 = col + 6;  // int4.py:30
-            if (col_6 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:32
+            const int col_6 = col + 6;  // int4.py:35
+            if (col_6 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_6], -8), 7)) & 15u) << 24u);  // int4.py:37
             }
-            const int col_7 = col + 7;  // int4.py:30
-            if (col_7 < params.values_extent_1) {  // int4.py:31
-                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:32
+            const int col_7 = col + 7;  // int4.py:35
+            if (col_7 < params.values_extent_1) {  // int4.py:36
+                packed = packed | ((uint(min(max(values[row * params.values_extent_1 + col_7], -8), 7)) & 15u) << 28u);  // int4.py:37
             }
-            words[row * params.words_extent_1 + word_1] = packed;  // int4.py:33
+            words[row * params.words_extent_1 + word_1] = packed;  // int4.py:38
         }
     }
 }
@@ -388,7 +428,7 @@ typedef struct {
 // out[item, row] = dot(weights[row], activations[item]) * row_scales[row] * batch_scales[item].
 //
 // Launch with blocks=(rows, batch), so that blocks which read the same weights run together.
-// From int4.py:51
+// From int4.py:56
 [[max_total_threads_per_threadgroup(32)]]
 kernel void i4x8_batched_matmul_f32(
     device const uint* weights [[buffer(0)]],
@@ -403,17 +443,17 @@ kernel void i4x8_batched_matmul_f32(
 ) {
     threadgroup int partials[8];
     const int block = int(group_id.x);
-    const int item = block % params.blocks_1;
-    const int row = block / params.blocks_1;
+    const int item = int(uint(block) % uint(params.blocks_1));
+    const int row = int(uint(block) / uint(params.blocks_1));
     const int tid = int(local_index);
-    const int words = params.weights_extent_1;  // int4.py:65
-    const float row_scale = row_scales[row];  // int4.py:67
+    const int words = params.weights_extent_1;  // int4.py:70
+    const float row_scale = row_scales[row];  // int4.py:72
     const float batch_scale = batch_scales[item];
-    int partial = 0;  // int4.py:68
-    for (int word = tid; word < words; word += 32) {  // int4.py:69
-        partial += dot8_i4(weights[row * params.weights_extent_1 + word], activations[item * params.activations_extent_1 + word]);  // int4.py:70
+    int partial = 0;  // int4.py:73
+    for (int word = tid; word < words; word += 32) {  // int4.py:74
+        partial += dot8_i4(weights[row * params.weights_extent_1 + word], activations[item * params.activations_extent_1 + word]);  // int4.py:75
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // int4.py:71
+    const int lane = tid & (min(int(native_width), 32) - 1);  // int4.py:76
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const int word = simd_shuffle(partial, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         partial += word;
@@ -427,12 +467,12 @@ kernel void i4x8_batched_matmul_f32(
     for (int k = 1; k < stop; k++) {
         total += partials[k];
     }
-    if (tid == 0) {  // int4.py:72
-        if ((params.cols & 7) != 0) {  // int4.py:74
-            const uint padding = 0xFFFFFFFFu << uint(4 * (params.cols & 7));  // int4.py:75
-            total -= dot8_i4(weights[row * params.weights_extent_1 + (words - 1)] & padding, activations[item * params.activations_extent_1 + (words - 1)]);  // int4.py:76
+    if (tid == 0) {  // int4.py:77
+        if ((params.cols & 7) != 0) {  // int4.py:79
+            const uint padding = 0xFFFFFFFFu << uint(4 * (params.cols & 7));  // int4.py:80
+            total -= dot8_i4(weights[row * params.weights_extent_1 + (words - 1)] & padding, activations[item * params.activations_extent_1 + (words - 1)]);  // int4.py:81
         }
-        out[item * params.out_extent_1 + row] = float(total) * row_scale * batch_scale;  // int4.py:77
+        out[item * params.out_extent_1 + row] = float(total) * row_scale * batch_scale;  // int4.py:82
     }
 }
 
@@ -455,7 +495,7 @@ typedef struct {
 //
 // Launch with blocks=(rows, batch), so that blocks which read the same weights run together.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From int4.py:51
+// From int4.py:56
 [[max_total_threads_per_threadgroup(32)]]
 kernel void i4x8_batched_matmul_f32_wide_rows(
     device const uint* weights [[buffer(0)]],
@@ -470,22 +510,22 @@ kernel void i4x8_batched_matmul_f32_wide_rows(
 ) {
     threadgroup int partials[8];
     const int block = int(group_id.x);
-    const int item = block % params.blocks_1;
-    const int row = block / params.blocks_1;
+    const int item = int(uint(block) % uint(params.blocks_1));
+    const int row = int(uint(block) / uint(params.blocks_1));
     const int tid = int(local_index);
-    const int words = params.weights_extent_1;  // int4.py:65
-    const float row_scale = row_scales[row];  // int4.py:67
+    const int words = params.weights_extent_1;  // int4.py:70
+    const float row_scale = row_scales[row];  // int4.py:72
     const float batch_scale = batch_scales[item];
-    int partial = 0;  // int4.py:68
-    for (int word = tid * 4; word < words; word += 128) {  // int4.py:69
-        const uint4 weights_run = *(device const uint4*)&weights[row * params.weights_extent_1 + word];  // int4.py:70
+    int partial = 0;  // int4.py:73
+    for (int word = tid * 4; word < words; word += 128) {  // int4.py:74
+        const uint4 weights_run = *(device const uint4*)&weights[row * params.weights_extent_1 + word];  // int4.py:75
         const uint4 activations_run = *(device const uint4*)&activations[item * params.activations_extent_1 + word];
         partial += dot8_i4(weights_run.x, activations_run.x);
         partial += dot8_i4(weights_run.y, activations_run.y);
         partial += dot8_i4(weights_run.z, activations_run.z);
         partial += dot8_i4(weights_run.w, activations_run.w);
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // int4.py:71
+    const int lane = tid & (min(int(native_width), 32) - 1);  // int4.py:76
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const int word = simd_shuffle(partial, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         partial += word;
@@ -499,11 +539,712 @@ kernel void i4x8_batched_matmul_f32_wide_rows(
     for (int k = 1; k < stop; k++) {
         total += partials[k];
     }
-    if (tid == 0) {  // int4.py:72
-        if ((params.cols & 7) != 0) {  // int4.py:74
-            const uint padding = 0xFFFFFFFFu << uint(4 * (params.cols & 7));  // int4.py:75
-            total -= dot8_i4(weights[row * params.weights_extent_1 + (words - 1)] & padding, activations[item * params.activations_extent_1 + (words - 1)]);  // int4.py:76
+    if (tid == 0) {  // int4.py:77
+        if ((params.cols & 7) != 0) {  // int4.py:79
+            const uint padding = 0xFFFFFFFFu << uint(4 * (params.cols & 7));  // int4.py:80
+            total -= dot8_i4(weights[row * params.weights_extent_1 + (words - 1)] & padding, activations[item * params.activations_extent_1 + (words - 1)]);  // int4.py:81
         }
-        out[item * params.out_extent_1 + row] = float(total) * row_scale * batch_scale;  // int4.py:77
+        out[item * params.out_extent_1 + row] = float(total) * row_scale * batch_scale;  // int4.py:82
+    }
+}
+
+typedef struct {
+    int blocks_0;
+    int blocks_1;
+    int weights_extent_0;
+    int weights_extent_1;
+    int planes_extent_0;
+    int planes_extent_1;
+    int planes_extent_2;
+    int row_scales_extent_0;
+    int batch_scales_extent_0;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+} i4x8_tiled_matmul_f32_Params;
+
+// `matmul_words` after `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM)).
+// From int4.py:99
+[[max_total_threads_per_threadgroup(64)]]
+kernel void i4x8_tiled_matmul_f32(
+    device const uint* weights [[buffer(0)]],
+    device const uint* planes [[buffer(1)]],
+    device const float* row_scales [[buffer(2)]],
+    device const float* batch_scales [[buffer(3)]],
+    device float* out [[buffer(4)]],
+    constant i4x8_tiled_matmul_f32_Params& params [[buffer(5)]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float row_scale[4];
+    float batch_scale[4];
+    int acc[16];
+    threadgroup uint planes_staged[768] __attribute__((aligned(16)));
+    threadgroup uint operand_staged[768] __attribute__((aligned(16)));
+    threadgroup uint planes_staged_1[768] __attribute__((aligned(16)));
+    threadgroup uint operand_staged_1[768] __attribute__((aligned(16)));
+    uint ahead[4];
+    uint ahead_1[4];
+    uint ahead_2[4];
+    uint planes_own[16];
+    uint operand_own[16];
+    int acc_1[16];
+    uint planes_own_1[16];
+    uint operand_own_1[16];
+    const int block = int(group_id.x);
+    const int block_1 = int(uint(block) % uint(params.blocks_1));
+    const int block_2 = int(uint(block) / uint(params.blocks_1));
+    const int tid = int(local_index);
+    const int thread_row = tid >> 3;
+    const int thread_col = tid & 7;
+    const int row = block_2 * 32;  // int4.py:111
+    const int item = block_1 * 32;
+    #pragma unroll
+    for (int j = 0; j < 4; j++) {  // int4.py:112
+        const int index = row + (j * 8 + thread_col);
+        float row_scale_1 = 0.0f;
+        if (uint(index) < uint(params.row_scales_extent_0)) {
+            row_scale_1 = row_scales[index];
+        }
+        row_scale[j] = row_scale_1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:113
+        const int index = item + (i * 8 + thread_row);
+        float batch_scale_1 = 0.0f;
+        if (uint(index) < uint(params.batch_scales_extent_0)) {
+            batch_scale_1 = batch_scales[index];
+        }
+        batch_scale[i] = batch_scale_1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:114
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            acc[i * 4 + j] = 0;
+        }
+    }
+    const int stop = params.weights_extent_1;  // int4.py:115
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead[k] = 0u;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_1[k] = 0u;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_2[k] = 0u;
+    }
+    if (stop > 0) {
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        uint planes_tile = 0u;
+        if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start) < uint(params.planes_extent_2)) {  // int4.py:117
+            planes_tile = planes[(item + line) * params.planes_extent_2 + start];
+        }
+        uint planes_tile_1 = 0u;
+        if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 1) < uint(params.planes_extent_2)) {
+            planes_tile_1 = planes[(item + line) * params.planes_extent_2 + (start + 1)];
+        }
+        uint planes_tile_2 = 0u;
+        if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 2) < uint(params.planes_extent_2)) {
+            planes_tile_2 = planes[(item + line) * params.planes_extent_2 + (start + 2)];
+        }
+        uint planes_tile_3 = 0u;
+        if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 3) < uint(params.planes_extent_2)) {
+            planes_tile_3 = planes[(item + line) * params.planes_extent_2 + (start + 3)];
+        }
+        ahead_2[0] = planes_tile;
+        ahead_2[1] = planes_tile_1;
+        ahead_2[2] = planes_tile_2;
+        ahead_2[3] = planes_tile_3;
+        uint words = 0u;
+        if (uint(row + line) < uint(params.weights_extent_0) && uint(start) < uint(params.weights_extent_1)) {  // int4.py:116
+            words = weights[(row + line) * params.weights_extent_1 + start];
+        }
+        uint words_1 = 0u;
+        if (uint(row + line) < uint(params.weights_extent_0) && uint(start + 1) < uint(params.weights_extent_1)) {
+            words_1 = weights[(row + line) * params.weights_extent_1 + (start + 1)];
+        }
+        uint words_2 = 0u;
+        if (uint(row + line) < uint(params.weights_extent_0) && uint(start + 2) < uint(params.weights_extent_1)) {
+            words_2 = weights[(row + line) * params.weights_extent_1 + (start + 2)];
+        }
+        uint words_3 = 0u;
+        if (uint(row + line) < uint(params.weights_extent_0) && uint(start + 3) < uint(params.weights_extent_1)) {
+            words_3 = weights[(row + line) * params.weights_extent_1 + (start + 3)];
+        }
+        ahead[0] = words;
+        ahead[1] = words_1;
+        ahead[2] = words_2;
+        ahead[3] = words_3;
+        uint planes_tile_4 = 0u;
+        if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start) < uint(params.planes_extent_2)) {  // int4.py:118
+            planes_tile_4 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + start];
+        }
+        uint planes_tile_5 = 0u;
+        if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 1) < uint(params.planes_extent_2)) {
+            planes_tile_5 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (start + 1)];
+        }
+        uint planes_tile_6 = 0u;
+        if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 2) < uint(params.planes_extent_2)) {
+            planes_tile_6 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (start + 2)];
+        }
+        uint planes_tile_7 = 0u;
+        if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start + 3) < uint(params.planes_extent_2)) {
+            planes_tile_7 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (start + 3)];
+        }
+        ahead_1[0] = planes_tile_4;
+        ahead_1[1] = planes_tile_5;
+        ahead_1[2] = planes_tile_6;
+        ahead_1[3] = planes_tile_7;
+    }
+    if (stop > 0) {  // int4.py:115
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        *(threadgroup uint4*)&planes_staged[line * 12 + start] = uint4(
+            ahead_2[0],
+            ahead_2[1],
+            ahead_2[2],
+            ahead_2[3]
+        );
+        *(threadgroup uint4*)&operand_staged[line * 12 + start] = uint4(  // int4.py:117
+            ((ahead[0] << 4u) & 0xF0F0F0F0u),
+            ((ahead[1] << 4u) & 0xF0F0F0F0u),
+            ((ahead[2] << 4u) & 0xF0F0F0F0u),
+            (ahead[3] << 4u) & 0xF0F0F0F0u
+        );
+        *(threadgroup uint4*)&planes_staged_1[line * 12 + start] = uint4(
+            ahead_1[0],
+            ahead_1[1],
+            ahead_1[2],
+            ahead_1[3]
+        );
+        *(threadgroup uint4*)&operand_staged_1[line * 12 + start] = uint4(  // int4.py:118
+            (ahead[0] & 0xF0F0F0F0u),
+            (ahead[1] & 0xF0F0F0F0u),
+            (ahead[2] & 0xF0F0F0F0u),
+            ahead[3] & 0xF0F0F0F0u
+        );
+    }
+    int stage = 0;  // int4.py:115
+    int later_stage = 1;
+    for (int k = 0; k < stop; k += 8) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        if (stop - k > 8) {
+            const int k_1 = k + 8;
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            uint planes_tile = 0u;
+            if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + start) < uint(params.planes_extent_2)) {  // int4.py:117
+                planes_tile = planes[(item + line) * params.planes_extent_2 + (k_1 + start)];
+            }
+            uint planes_tile_1 = 0u;
+            if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 1)) < uint(params.planes_extent_2)) {
+                planes_tile_1 = planes[(item + line) * params.planes_extent_2 + (k_1 + (start + 1))];
+            }
+            uint planes_tile_2 = 0u;
+            if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 2)) < uint(params.planes_extent_2)) {
+                planes_tile_2 = planes[(item + line) * params.planes_extent_2 + (k_1 + (start + 2))];
+            }
+            uint planes_tile_3 = 0u;
+            if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 3)) < uint(params.planes_extent_2)) {
+                planes_tile_3 = planes[(item + line) * params.planes_extent_2 + (k_1 + (start + 3))];
+            }
+            ahead_2[0] = planes_tile;
+            ahead_2[1] = planes_tile_1;
+            ahead_2[2] = planes_tile_2;
+            ahead_2[3] = planes_tile_3;
+            uint words = 0u;
+            if (uint(row + line) < uint(params.weights_extent_0) && uint(k_1 + start) < uint(params.weights_extent_1)) {  // int4.py:116
+                words = weights[(row + line) * params.weights_extent_1 + (k_1 + start)];
+            }
+            uint words_1 = 0u;
+            if (uint(row + line) < uint(params.weights_extent_0) && uint(k_1 + (start + 1)) < uint(params.weights_extent_1)) {
+                words_1 = weights[(row + line) * params.weights_extent_1 + (k_1 + (start + 1))];
+            }
+            uint words_2 = 0u;
+            if (uint(row + line) < uint(params.weights_extent_0) && uint(k_1 + (start + 2)) < uint(params.weights_extent_1)) {
+                words_2 = weights[(row + line) * params.weights_extent_1 + (k_1 + (start + 2))];
+            }
+            uint words_3 = 0u;
+            if (uint(row + line) < uint(params.weights_extent_0) && uint(k_1 + (start + 3)) < uint(params.weights_extent_1)) {
+                words_3 = weights[(row + line) * params.weights_extent_1 + (k_1 + (start + 3))];
+            }
+            ahead[0] = words;
+            ahead[1] = words_1;
+            ahead[2] = words_2;
+            ahead[3] = words_3;
+            uint planes_tile_4 = 0u;
+            if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + start) < uint(params.planes_extent_2)) {  // int4.py:118
+                planes_tile_4 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (k_1 + start)];
+            }
+            uint planes_tile_5 = 0u;
+            if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 1)) < uint(params.planes_extent_2)) {
+                planes_tile_5 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (k_1 + (start + 1))];
+            }
+            uint planes_tile_6 = 0u;
+            if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 2)) < uint(params.planes_extent_2)) {
+                planes_tile_6 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (k_1 + (start + 2))];
+            }
+            uint planes_tile_7 = 0u;
+            if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + (start + 3)) < uint(params.planes_extent_2)) {
+                planes_tile_7 = planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (k_1 + (start + 3))];
+            }
+            ahead_1[0] = planes_tile_4;
+            ahead_1[1] = planes_tile_5;
+            ahead_1[2] = planes_tile_6;
+            ahead_1[3] = planes_tile_7;
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {  // int4.py:117
+            #pragma unroll
+            for (int j = 0; j < 4; j++) {
+                acc_1[i * 4 + j] = acc[i * 4 + j];
+            }
+        }
+        #pragma unroll
+        for (int k_1 = 0; k_1 < 2; k_1++) {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 planes_staged_run = *(threadgroup uint4*)&planes_staged[stage * 384 + ((i * 8 + thread_row) * 12 + k_1 * 4)];
+                planes_own[i * 4] = planes_staged_run.x;
+                planes_own[i * 4 + 1] = planes_staged_run.y;
+                planes_own[i * 4 + 2] = planes_staged_run.z;
+                planes_own[i * 4 + 3] = planes_staged_run.w;
+            }
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 operand_staged_run = *(threadgroup uint4*)&operand_staged[stage * 384 + ((i * 8 + thread_col) * 12 + k_1 * 4)];
+                operand_own[i * 4] = operand_staged_run.x;
+                operand_own[i * 4 + 1] = operand_staged_run.y;
+                operand_own[i * 4 + 2] = operand_staged_run.z;
+                operand_own[i * 4 + 3] = operand_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                #pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    #pragma unroll
+                    for (int j = 0; j < 4; j++) {
+                        acc_1[i * 4 + j] = packed_dot(planes_own[i * 4 + kk], operand_own[j * 4 + kk], acc_1[i * 4 + j]);
+                    }
+                }
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {  // int4.py:118
+            #pragma unroll
+            for (int j = 0; j < 4; j++) {
+                acc[i * 4 + j] = acc_1[i * 4 + j];
+            }
+        }
+        #pragma unroll
+        for (int k_1 = 0; k_1 < 2; k_1++) {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 planes_staged_run = *(threadgroup uint4*)&planes_staged_1[stage * 384 + ((i * 8 + thread_row) * 12 + k_1 * 4)];
+                planes_own_1[i * 4] = planes_staged_run.x;
+                planes_own_1[i * 4 + 1] = planes_staged_run.y;
+                planes_own_1[i * 4 + 2] = planes_staged_run.z;
+                planes_own_1[i * 4 + 3] = planes_staged_run.w;
+            }
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 operand_staged_run = *(threadgroup uint4*)&operand_staged_1[stage * 384 + ((i * 8 + thread_col) * 12 + k_1 * 4)];
+                operand_own_1[i * 4] = operand_staged_run.x;
+                operand_own_1[i * 4 + 1] = operand_staged_run.y;
+                operand_own_1[i * 4 + 2] = operand_staged_run.z;
+                operand_own_1[i * 4 + 3] = operand_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                #pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    #pragma unroll
+                    for (int j = 0; j < 4; j++) {
+                        acc[i * 4 + j] = packed_dot(planes_own_1[i * 4 + kk], operand_own_1[j * 4 + kk], acc[i * 4 + j]);
+                    }
+                }
+            }
+        }
+        if (stop - k > 8) {
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            *(threadgroup uint4*)&planes_staged[later_stage * 384 + (line * 12 + start)] = uint4(
+                ahead_2[0],
+                ahead_2[1],
+                ahead_2[2],
+                ahead_2[3]
+            );
+            *(threadgroup uint4*)&operand_staged[later_stage * 384 + (line * 12 + start)] = uint4(  // int4.py:117
+                ((ahead[0] << 4u) & 0xF0F0F0F0u),
+                ((ahead[1] << 4u) & 0xF0F0F0F0u),
+                ((ahead[2] << 4u) & 0xF0F0F0F0u),
+                (ahead[3] << 4u) & 0xF0F0F0F0u
+            );
+            *(threadgroup uint4*)&planes_staged_1[later_stage * 384 + (line * 12 + start)] = uint4(
+                ahead_1[0],
+                ahead_1[1],
+                ahead_1[2],
+                ahead_1[3]
+            );
+            *(threadgroup uint4*)&operand_staged_1[later_stage * 384 + (line * 12 + start)] = uint4(  // int4.py:118
+                (ahead[0] & 0xF0F0F0F0u),
+                (ahead[1] & 0xF0F0F0F0u),
+                (ahead[2] & 0xF0F0F0F0u),
+                ahead[3] & 0xF0F0F0F0u
+            );
+        }
+        later_stage = stage;
+        stage = (stage == 1) ? 0 : stage + 1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:119
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            if (uint(item + (i * 8 + thread_row)) < uint(params.out_extent_0) && uint(row + (j * 8 + thread_col)) < uint(params.out_extent_1)) {
+                out[(item + (i * 8 + thread_row)) * params.out_extent_1 + (row + (j * 8 + thread_col))] = float(acc[i * 4 + j] >> 4) * row_scale[j] * batch_scale[i];
+            }
+        }
+    }
+}
+
+typedef struct {
+    int blocks_0;
+    int blocks_1;
+    int weights_extent_0;
+    int weights_extent_1;
+    int planes_extent_0;
+    int planes_extent_1;
+    int planes_extent_2;
+    int row_scales_extent_0;
+    int batch_scales_extent_0;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+} i4x8_tiled_matmul_f32_wide_rows_Params;
+
+// `matmul_words` after `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM)).
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From int4.py:99
+[[max_total_threads_per_threadgroup(64)]]
+kernel void i4x8_tiled_matmul_f32_wide_rows(
+    device const uint* weights [[buffer(0)]],
+    device const uint* planes [[buffer(1)]],
+    device const float* row_scales [[buffer(2)]],
+    device const float* batch_scales [[buffer(3)]],
+    device float* out [[buffer(4)]],
+    constant i4x8_tiled_matmul_f32_wide_rows_Params& params [[buffer(5)]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float row_scale[4];
+    float batch_scale[4];
+    int acc[16];
+    threadgroup uint planes_staged[768] __attribute__((aligned(16)));
+    threadgroup uint operand_staged[768] __attribute__((aligned(16)));
+    threadgroup uint planes_staged_1[768] __attribute__((aligned(16)));
+    threadgroup uint operand_staged_1[768] __attribute__((aligned(16)));
+    uint ahead[4];
+    uint ahead_1[4];
+    uint ahead_2[4];
+    uint planes_own[16];
+    uint operand_own[16];
+    int acc_1[16];
+    uint planes_own_1[16];
+    uint operand_own_1[16];
+    const int block = int(group_id.x);
+    const int block_1 = int(uint(block) % uint(params.blocks_1));
+    const int block_2 = int(uint(block) / uint(params.blocks_1));
+    const int tid = int(local_index);
+    const int thread_row = tid >> 3;
+    const int thread_col = tid & 7;
+    const int row = block_2 * 32;  // int4.py:111
+    const int item = block_1 * 32;
+    #pragma unroll
+    for (int j = 0; j < 4; j++) {  // int4.py:112
+        const int index = row + (j * 8 + thread_col);
+        float row_scale_1 = 0.0f;
+        if (uint(index) < uint(params.row_scales_extent_0)) {
+            row_scale_1 = row_scales[index];
+        }
+        row_scale[j] = row_scale_1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:113
+        const int index = item + (i * 8 + thread_row);
+        float batch_scale_1 = 0.0f;
+        if (uint(index) < uint(params.batch_scales_extent_0)) {
+            batch_scale_1 = batch_scales[index];
+        }
+        batch_scale[i] = batch_scale_1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:114
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            acc[i * 4 + j] = 0;
+        }
+    }
+    const int stop = params.weights_extent_1;  // int4.py:115
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead[k] = 0u;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_1[k] = 0u;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_2[k] = 0u;
+    }
+    if (stop > 0) {
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        uint planes_tile = 0u;
+        uint planes_tile_1 = 0u;
+        uint planes_tile_2 = 0u;
+        uint planes_tile_3 = 0u;
+        if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start) < uint(params.planes_extent_2)) {  // int4.py:117
+            const uint4 planes_run = *(device const uint4*)&planes[(item + line) * params.planes_extent_2 + start];
+            planes_tile = planes_run.x;
+            planes_tile_1 = planes_run.y;
+            planes_tile_2 = planes_run.z;
+            planes_tile_3 = planes_run.w;
+        }
+        ahead_2[0] = planes_tile;
+        ahead_2[1] = planes_tile_1;
+        ahead_2[2] = planes_tile_2;
+        ahead_2[3] = planes_tile_3;
+        uint words = 0u;
+        uint words_1 = 0u;
+        uint words_2 = 0u;
+        uint words_3 = 0u;
+        if (uint(row + line) < uint(params.weights_extent_0) && uint(start) < uint(params.weights_extent_1)) {  // int4.py:116
+            const uint4 weights_run = *(device const uint4*)&weights[(row + line) * params.weights_extent_1 + start];
+            words = weights_run.x;
+            words_1 = weights_run.y;
+            words_2 = weights_run.z;
+            words_3 = weights_run.w;
+        }
+        ahead[0] = words;
+        ahead[1] = words_1;
+        ahead[2] = words_2;
+        ahead[3] = words_3;
+        uint planes_tile_4 = 0u;
+        uint planes_tile_5 = 0u;
+        uint planes_tile_6 = 0u;
+        uint planes_tile_7 = 0u;
+        if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(start) < uint(params.planes_extent_2)) {  // int4.py:118
+            const uint4 planes_run = *(device const uint4*)&planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + start];
+            planes_tile_4 = planes_run.x;
+            planes_tile_5 = planes_run.y;
+            planes_tile_6 = planes_run.z;
+            planes_tile_7 = planes_run.w;
+        }
+        ahead_1[0] = planes_tile_4;
+        ahead_1[1] = planes_tile_5;
+        ahead_1[2] = planes_tile_6;
+        ahead_1[3] = planes_tile_7;
+    }
+    if (stop > 0) {  // int4.py:115
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        *(threadgroup uint4*)&planes_staged[line * 12 + start] = uint4(
+            ahead_2[0],
+            ahead_2[1],
+            ahead_2[2],
+            ahead_2[3]
+        );
+        *(threadgroup uint4*)&operand_staged[line * 12 + start] = uint4(  // int4.py:117
+            ((ahead[0] << 4u) & 0xF0F0F0F0u),
+            ((ahead[1] << 4u) & 0xF0F0F0F0u),
+            ((ahead[2] << 4u) & 0xF0F0F0F0u),
+            (ahead[3] << 4u) & 0xF0F0F0F0u
+        );
+        *(threadgroup uint4*)&planes_staged_1[line * 12 + start] = uint4(
+            ahead_1[0],
+            ahead_1[1],
+            ahead_1[2],
+            ahead_1[3]
+        );
+        *(threadgroup uint4*)&operand_staged_1[line * 12 + start] = uint4(  // int4.py:118
+            (ahead[0] & 0xF0F0F0F0u),
+            (ahead[1] & 0xF0F0F0F0u),
+            (ahead[2] & 0xF0F0F0F0u),
+            ahead[3] & 0xF0F0F0F0u
+        );
+    }
+    int stage = 0;  // int4.py:115
+    int later_stage = 1;
+    for (int k = 0; k < stop; k += 8) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        if (stop - k > 8) {
+            const int k_1 = k + 8;
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            uint planes_tile = 0u;
+            uint planes_tile_1 = 0u;
+            uint planes_tile_2 = 0u;
+            uint planes_tile_3 = 0u;
+            if (0u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + start) < uint(params.planes_extent_2)) {  // int4.py:117
+                const uint4 planes_run = *(device const uint4*)&planes[(item + line) * params.planes_extent_2 + (k_1 + start)];
+                planes_tile = planes_run.x;
+                planes_tile_1 = planes_run.y;
+                planes_tile_2 = planes_run.z;
+                planes_tile_3 = planes_run.w;
+            }
+            ahead_2[0] = planes_tile;
+            ahead_2[1] = planes_tile_1;
+            ahead_2[2] = planes_tile_2;
+            ahead_2[3] = planes_tile_3;
+            uint words = 0u;
+            uint words_1 = 0u;
+            uint words_2 = 0u;
+            uint words_3 = 0u;
+            if (uint(row + line) < uint(params.weights_extent_0) && uint(k_1 + start) < uint(params.weights_extent_1)) {  // int4.py:116
+                const uint4 weights_run = *(device const uint4*)&weights[(row + line) * params.weights_extent_1 + (k_1 + start)];
+                words = weights_run.x;
+                words_1 = weights_run.y;
+                words_2 = weights_run.z;
+                words_3 = weights_run.w;
+            }
+            ahead[0] = words;
+            ahead[1] = words_1;
+            ahead[2] = words_2;
+            ahead[3] = words_3;
+            uint planes_tile_4 = 0u;
+            uint planes_tile_5 = 0u;
+            uint planes_tile_6 = 0u;
+            uint planes_tile_7 = 0u;
+            if (1u < uint(params.planes_extent_0) && uint(item + line) < uint(params.planes_extent_1) && uint(k_1 + start) < uint(params.planes_extent_2)) {  // int4.py:118
+                const uint4 planes_run = *(device const uint4*)&planes[(params.planes_extent_1 + (item + line)) * params.planes_extent_2 + (k_1 + start)];
+                planes_tile_4 = planes_run.x;
+                planes_tile_5 = planes_run.y;
+                planes_tile_6 = planes_run.z;
+                planes_tile_7 = planes_run.w;
+            }
+            ahead_1[0] = planes_tile_4;
+            ahead_1[1] = planes_tile_5;
+            ahead_1[2] = planes_tile_6;
+            ahead_1[3] = planes_tile_7;
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {  // int4.py:117
+            #pragma unroll
+            for (int j = 0; j < 4; j++) {
+                acc_1[i * 4 + j] = acc[i * 4 + j];
+            }
+        }
+        #pragma unroll
+        for (int k_1 = 0; k_1 < 2; k_1++) {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 planes_staged_run = *(threadgroup uint4*)&planes_staged[stage * 384 + ((i * 8 + thread_row) * 12 + k_1 * 4)];
+                planes_own[i * 4] = planes_staged_run.x;
+                planes_own[i * 4 + 1] = planes_staged_run.y;
+                planes_own[i * 4 + 2] = planes_staged_run.z;
+                planes_own[i * 4 + 3] = planes_staged_run.w;
+            }
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 operand_staged_run = *(threadgroup uint4*)&operand_staged[stage * 384 + ((i * 8 + thread_col) * 12 + k_1 * 4)];
+                operand_own[i * 4] = operand_staged_run.x;
+                operand_own[i * 4 + 1] = operand_staged_run.y;
+                operand_own[i * 4 + 2] = operand_staged_run.z;
+                operand_own[i * 4 + 3] = operand_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                #pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    #pragma unroll
+                    for (int j = 0; j < 4; j++) {
+                        acc_1[i * 4 + j] = packed_dot(planes_own[i * 4 + kk], operand_own[j * 4 + kk], acc_1[i * 4 + j]);
+                    }
+                }
+            }
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {  // int4.py:118
+            #pragma unroll
+            for (int j = 0; j < 4; j++) {
+                acc[i * 4 + j] = acc_1[i * 4 + j];
+            }
+        }
+        #pragma unroll
+        for (int k_1 = 0; k_1 < 2; k_1++) {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 planes_staged_run = *(threadgroup uint4*)&planes_staged_1[stage * 384 + ((i * 8 + thread_row) * 12 + k_1 * 4)];
+                planes_own_1[i * 4] = planes_staged_run.x;
+                planes_own_1[i * 4 + 1] = planes_staged_run.y;
+                planes_own_1[i * 4 + 2] = planes_staged_run.z;
+                planes_own_1[i * 4 + 3] = planes_staged_run.w;
+            }
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 operand_staged_run = *(threadgroup uint4*)&operand_staged_1[stage * 384 + ((i * 8 + thread_col) * 12 + k_1 * 4)];
+                operand_own_1[i * 4] = operand_staged_run.x;
+                operand_own_1[i * 4 + 1] = operand_staged_run.y;
+                operand_own_1[i * 4 + 2] = operand_staged_run.z;
+                operand_own_1[i * 4 + 3] = operand_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                #pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    #pragma unroll
+                    for (int j = 0; j < 4; j++) {
+                        acc[i * 4 + j] = packed_dot(planes_own_1[i * 4 + kk], operand_own_1[j * 4 + kk], acc[i * 4 + j]);
+                    }
+                }
+            }
+        }
+        if (stop - k > 8) {
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            *(threadgroup uint4*)&planes_staged[later_stage * 384 + (line * 12 + start)] = uint4(
+                ahead_2[0],
+                ahead_2[1],
+                ahead_2[2],
+                ahead_2[3]
+            );
+            *(threadgroup uint4*)&operand_staged[later_stage * 384 + (line * 12 + start)] = uint4(  // int4.py:117
+                ((ahead[0] << 4u) & 0xF0F0F0F0u),
+                ((ahead[1] << 4u) & 0xF0F0F0F0u),
+                ((ahead[2] << 4u) & 0xF0F0F0F0u),
+                (ahead[3] << 4u) & 0xF0F0F0F0u
+            );
+            *(threadgroup uint4*)&planes_staged_1[later_stage * 384 + (line * 12 + start)] = uint4(
+                ahead_1[0],
+                ahead_1[1],
+                ahead_1[2],
+                ahead_1[3]
+            );
+            *(threadgroup uint4*)&operand_staged_1[later_stage * 384 + (line * 12 + start)] = uint4(  // int4.py:118
+                (ahead[0] & 0xF0F0F0F0u),
+                (ahead[1] & 0xF0F0F0F0u),
+                (ahead[2] & 0xF0F0F0F0u),
+                ahead[3] & 0xF0F0F0F0u
+            );
+        }
+        later_stage = stage;
+        stage = (stage == 1) ? 0 : stage + 1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // int4.py:119
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            if (uint(item + (i * 8 + thread_row)) < uint(params.out_extent_0) && uint(row + (j * 8 + thread_col)) < uint(params.out_extent_1)) {
+                out[(item + (i * 8 + thread_row)) * params.out_extent_1 + (row + (j * 8 + thread_col))] = float(acc[i * 4 + j] >> 4) * row_scale[j] * batch_scale[i];
+            }
+        }
     }
 }

@@ -38,12 +38,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void add_inplace_f32(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void add_inplace_f32(
     __global float* restrict a,
-    __global const float* restrict b,
+    __global const float* b,
     const add_inplace_f32_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -73,12 +73,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void add_inplace_f16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void add_inplace_f16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const add_inplace_f16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -124,12 +124,12 @@ typedef struct {
 
 // a += b
 // From inplace.py:18
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void add_inplace_bf16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void add_inplace_bf16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const add_inplace_bf16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -175,12 +175,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void scaled_add_inplace_f32(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void scaled_add_inplace_f32(
     __global float* restrict a,
-    __global const float* restrict b,
+    __global const float* b,
     const scaled_add_inplace_f32_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -210,12 +210,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void scaled_add_inplace_f16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void scaled_add_inplace_f16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const scaled_add_inplace_f16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -262,12 +262,12 @@ typedef struct {
 
 // a += scale * b
 // From inplace.py:25
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void scaled_add_inplace_bf16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void scaled_add_inplace_bf16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const scaled_add_inplace_bf16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -314,12 +314,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void mul_inplace_f32(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void mul_inplace_f32(
     __global float* restrict a,
-    __global const float* restrict b,
+    __global const float* b,
     const mul_inplace_f32_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -349,12 +349,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void mul_inplace_f16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void mul_inplace_f16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const mul_inplace_f16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -400,12 +400,12 @@ typedef struct {
 
 // a *= b
 // From inplace.py:32
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void mul_inplace_bf16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void mul_inplace_bf16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const mul_inplace_bf16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -451,12 +451,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void silu_mul_inplace_f32(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void silu_mul_inplace_f32(
     __global float* restrict a,
-    __global const float* restrict b,
+    __global const float* b,
     const silu_mul_inplace_f32_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 3) >> 2)) {
         return;
     }
@@ -489,12 +489,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void silu_mul_inplace_f16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void silu_mul_inplace_f16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const silu_mul_inplace_f16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }
@@ -556,12 +556,12 @@ typedef struct {
 
 // a = silu(clamp(a, -80, 80)) * b
 // From inplace.py:39
-__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void silu_mul_inplace_bf16(
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void silu_mul_inplace_bf16(
     __global ushort* restrict a,
-    __global const ushort* restrict b,
+    __global const ushort* b,
     const silu_mul_inplace_bf16_Params params
 ) {
-    const int index = (int)get_group_id(0) * 256 + (int)get_local_id(0);
+    const int index = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (index >= ((params.threads + 7) >> 3)) {
         return;
     }

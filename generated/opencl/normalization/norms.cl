@@ -812,9 +812,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32(
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = x[row * params.x_extent_1 + col];
@@ -824,13 +824,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += x[row * params.x_extent_1 + col];  // norms.py:61
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -850,23 +850,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32(
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = x[row * params.x_extent_1 + col] - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = x[row * params.x_extent_1 + col] - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -904,23 +904,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32(
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= weight[col];  // norms.py:73
-            value += bias[col];  // norms.py:75
-            out[row * params.out_extent_1 + col] = value;  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= weight[col];  // norms.py:75
+            value += bias[col];  // norms.py:77
+            out[row * params.out_extent_1 + col] = value;  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // norms.py:71
-        value *= weight[col];  // norms.py:73
-        value += bias[col];  // norms.py:75
-        out[row * params.out_extent_1 + col] = value;  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // norms.py:73
+        value *= weight[col];  // norms.py:75
+        value += bias[col];  // norms.py:77
+        out[row * params.out_extent_1 + col] = value;  // norms.py:78
     }
 }
 
@@ -951,9 +951,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:58
+    for (int k = 0; k < 4; k++) {  // norms.py:60
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
             const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];
@@ -967,7 +967,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:59
+            const float x_0 = x_held[k * 4];  // norms.py:61
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
@@ -977,14 +977,14 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
             total += x_3;
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:58
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:60
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         total += x_run.x;
         total += x_run.y;
         total += x_run.z;
         total += x_run.w;
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1004,46 +1004,46 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:63
+    for (int k = 0; k < 4; k++) {  // norms.py:65
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:64
+            const float x_0 = x_held[k * 4];  // norms.py:66
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:63
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:65
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float offset = x_run.x - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_run.y - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_run.z - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_run.w - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_run.y - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_run.z - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_run.w - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -1081,31 +1081,31 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // norms.py:70
+    for (int k = 0; k < 4; k++) {  // norms.py:72
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // norms.py:71
+            const float x_0 = x_held[k * 4];  // norms.py:73
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
             const float4 weight_run = *(__global const float4*)&weight[col];
             const float4 bias_run = *(__global const float4*)&bias[col];
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_run.x;  // norms.py:73
-            value += bias_run.x;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_run.y;  // norms.py:73
-            value_1 += bias_run.y;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_run.z;  // norms.py:73
-            value_2 += bias_run.z;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_run.w;  // norms.py:73
-            value_3 += bias_run.w;  // norms.py:75
-            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // norms.py:76
+            value *= weight_run.x;  // norms.py:75
+            value += bias_run.x;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_run.y;  // norms.py:75
+            value_1 += bias_run.y;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_run.z;  // norms.py:75
+            value_2 += bias_run.z;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_run.w;  // norms.py:75
+            value_3 += bias_run.w;  // norms.py:77
+            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // norms.py:78
                 value,
                 value_1,
                 value_2,
@@ -1113,23 +1113,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f32_wi
             );
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:70
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // norms.py:72
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float4 weight_run = *(__global const float4*)&weight[col];
         const float4 bias_run = *(__global const float4*)&bias[col];
         float value = (x_run.x - centre - mean_offset) * scale;
-        value *= weight_run.x;  // norms.py:73
-        value += bias_run.x;  // norms.py:75
-        float value_1 = (x_run.y - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_run.y;  // norms.py:73
-        value_1 += bias_run.y;  // norms.py:75
-        float value_2 = (x_run.z - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_run.z;  // norms.py:73
-        value_2 += bias_run.z;  // norms.py:75
-        float value_3 = (x_run.w - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_run.w;  // norms.py:73
-        value_3 += bias_run.w;  // norms.py:75
-        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // norms.py:76
+        value *= weight_run.x;  // norms.py:75
+        value += bias_run.x;  // norms.py:77
+        float value_1 = (x_run.y - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_run.y;  // norms.py:75
+        value_1 += bias_run.y;  // norms.py:77
+        float value_2 = (x_run.z - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_run.z;  // norms.py:75
+        value_2 += bias_run.z;  // norms.py:77
+        float value_3 = (x_run.w - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_run.w;  // norms.py:75
+        value_3 += bias_run.w;  // norms.py:77
+        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // norms.py:78
             value,
             value_1,
             value_2,
@@ -1164,9 +1164,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16(
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = ff_decode_f16((uint)x[row * params.x_extent_1 + col]);
@@ -1176,13 +1176,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += ff_decode_f16((uint)x[row * params.x_extent_1 + col]);  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += ff_decode_f16((uint)x[row * params.x_extent_1 + col]);  // norms.py:61
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1202,23 +1202,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16(
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -1256,23 +1256,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16(
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= ff_decode_f16((uint)weight[col]);  // norms.py:73
-            value += ff_decode_f16((uint)bias[col]);  // norms.py:75
-            out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(value);  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= ff_decode_f16((uint)weight[col]);  // norms.py:75
+            value += ff_decode_f16((uint)bias[col]);  // norms.py:77
+            out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(value);  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - centre - mean_offset) * scale;  // norms.py:71
-        value *= ff_decode_f16((uint)weight[col]);  // norms.py:73
-        value += ff_decode_f16((uint)bias[col]);  // norms.py:75
-        out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(value);  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - centre - mean_offset) * scale;  // norms.py:73
+        value *= ff_decode_f16((uint)weight[col]);  // norms.py:75
+        value += ff_decode_f16((uint)bias[col]);  // norms.py:77
+        out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(value);  // norms.py:78
     }
 }
 
@@ -1303,9 +1303,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:58
+    for (int k = 0; k < 2; k++) {  // norms.py:60
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];
@@ -1331,7 +1331,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:59
+            const float x_0 = x_held[k * 8];  // norms.py:61
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1349,8 +1349,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
             total += x_7;
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:58
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:60
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -1368,7 +1368,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
         total += x_6;
         total += x_7;
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1388,13 +1388,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:63
+    for (int k = 0; k < 2; k++) {  // norms.py:65
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:64
+            const float x_0 = x_held[k * 8];  // norms.py:66
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1403,33 +1403,33 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
-            const float offset_4 = x_4 - centre;  // norms.py:64
-            offsets += offset_4;  // norms.py:65
-            squares += offset_4 * offset_4;  // norms.py:66
-            const float offset_5 = x_5 - centre;  // norms.py:64
-            offsets += offset_5;  // norms.py:65
-            squares += offset_5 * offset_5;  // norms.py:66
-            const float offset_6 = x_6 - centre;  // norms.py:64
-            offsets += offset_6;  // norms.py:65
-            squares += offset_6 * offset_6;  // norms.py:66
-            const float offset_7 = x_7 - centre;  // norms.py:64
-            offsets += offset_7;  // norms.py:65
-            squares += offset_7 * offset_7;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
+            const float offset_4 = x_4 - centre;  // norms.py:66
+            offsets += offset_4;  // norms.py:67
+            squares += offset_4 * offset_4;  // norms.py:68
+            const float offset_5 = x_5 - centre;  // norms.py:66
+            offsets += offset_5;  // norms.py:67
+            squares += offset_5 * offset_5;  // norms.py:68
+            const float offset_6 = x_6 - centre;  // norms.py:66
+            offsets += offset_6;  // norms.py:67
+            squares += offset_6 * offset_6;  // norms.py:68
+            const float offset_7 = x_7 - centre;  // norms.py:66
+            offsets += offset_7;  // norms.py:67
+            squares += offset_7 * offset_7;  // norms.py:68
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:63
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:65
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -1439,31 +1439,31 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
         const float offset = x_0 - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_1 - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_2 - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_3 - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
-        const float offset_4 = x_4 - centre;  // norms.py:64
-        offsets += offset_4;  // norms.py:65
-        squares += offset_4 * offset_4;  // norms.py:66
-        const float offset_5 = x_5 - centre;  // norms.py:64
-        offsets += offset_5;  // norms.py:65
-        squares += offset_5 * offset_5;  // norms.py:66
-        const float offset_6 = x_6 - centre;  // norms.py:64
-        offsets += offset_6;  // norms.py:65
-        squares += offset_6 * offset_6;  // norms.py:66
-        const float offset_7 = x_7 - centre;  // norms.py:64
-        offsets += offset_7;  // norms.py:65
-        squares += offset_7 * offset_7;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_1 - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_2 - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_3 - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
+        const float offset_4 = x_4 - centre;  // norms.py:66
+        offsets += offset_4;  // norms.py:67
+        squares += offset_4 * offset_4;  // norms.py:68
+        const float offset_5 = x_5 - centre;  // norms.py:66
+        offsets += offset_5;  // norms.py:67
+        squares += offset_5 * offset_5;  // norms.py:68
+        const float offset_6 = x_6 - centre;  // norms.py:66
+        offsets += offset_6;  // norms.py:67
+        squares += offset_6 * offset_6;  // norms.py:68
+        const float offset_7 = x_7 - centre;  // norms.py:66
+        offsets += offset_7;  // norms.py:67
+        squares += offset_7 * offset_7;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -1501,13 +1501,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:70
+    for (int k = 0; k < 2; k++) {  // norms.py:72
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:71
+            const float x_0 = x_held[k * 8];  // norms.py:73
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1534,30 +1534,30 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
             const float bias_6 = ff_decode_f16(bias_run.w);
             const float bias_7 = ff_decode_f16(bias_run.w >> 16u);
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_0;  // norms.py:73
-            value += bias_0;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_1;  // norms.py:73
-            value_1 += bias_1;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_2;  // norms.py:73
-            value_2 += bias_2;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_3;  // norms.py:73
-            value_3 += bias_3;  // norms.py:75
-            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-            value_4 *= weight_4;  // norms.py:73
-            value_4 += bias_4;  // norms.py:75
-            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-            value_5 *= weight_5;  // norms.py:73
-            value_5 += bias_5;  // norms.py:75
-            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-            value_6 *= weight_6;  // norms.py:73
-            value_6 += bias_6;  // norms.py:75
-            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-            value_7 *= weight_7;  // norms.py:73
-            value_7 += bias_7;  // norms.py:75
-            *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:76
+            value *= weight_0;  // norms.py:75
+            value += bias_0;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_1;  // norms.py:75
+            value_1 += bias_1;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_2;  // norms.py:75
+            value_2 += bias_2;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_3;  // norms.py:75
+            value_3 += bias_3;  // norms.py:77
+            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+            value_4 *= weight_4;  // norms.py:75
+            value_4 += bias_4;  // norms.py:77
+            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+            value_5 *= weight_5;  // norms.py:75
+            value_5 += bias_5;  // norms.py:77
+            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+            value_6 *= weight_6;  // norms.py:75
+            value_6 += bias_6;  // norms.py:77
+            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+            value_7 *= weight_7;  // norms.py:75
+            value_7 += bias_7;  // norms.py:77
+            *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:78
                 (ff_encode_f16(value) | (ff_encode_f16(value_1) << 16u)),
                 (ff_encode_f16(value_2) | (ff_encode_f16(value_3) << 16u)),
                 (ff_encode_f16(value_4) | (ff_encode_f16(value_5) << 16u)),
@@ -1565,8 +1565,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:70
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:72
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -1594,30 +1594,30 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_f16_wi
         const float bias_6 = ff_decode_f16(bias_run.w);
         const float bias_7 = ff_decode_f16(bias_run.w >> 16u);
         float value = (x_0 - centre - mean_offset) * scale;
-        value *= weight_0;  // norms.py:73
-        value += bias_0;  // norms.py:75
-        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_1;  // norms.py:73
-        value_1 += bias_1;  // norms.py:75
-        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_2;  // norms.py:73
-        value_2 += bias_2;  // norms.py:75
-        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_3;  // norms.py:73
-        value_3 += bias_3;  // norms.py:75
-        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-        value_4 *= weight_4;  // norms.py:73
-        value_4 += bias_4;  // norms.py:75
-        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-        value_5 *= weight_5;  // norms.py:73
-        value_5 += bias_5;  // norms.py:75
-        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-        value_6 *= weight_6;  // norms.py:73
-        value_6 += bias_6;  // norms.py:75
-        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-        value_7 *= weight_7;  // norms.py:73
-        value_7 += bias_7;  // norms.py:75
-        *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:76
+        value *= weight_0;  // norms.py:75
+        value += bias_0;  // norms.py:77
+        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_1;  // norms.py:75
+        value_1 += bias_1;  // norms.py:77
+        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_2;  // norms.py:75
+        value_2 += bias_2;  // norms.py:77
+        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_3;  // norms.py:75
+        value_3 += bias_3;  // norms.py:77
+        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+        value_4 *= weight_4;  // norms.py:75
+        value_4 += bias_4;  // norms.py:77
+        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+        value_5 *= weight_5;  // norms.py:75
+        value_5 += bias_5;  // norms.py:77
+        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+        value_6 *= weight_6;  // norms.py:75
+        value_6 += bias_6;  // norms.py:77
+        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+        value_7 *= weight_7;  // norms.py:75
+        value_7 += bias_7;  // norms.py:77
+        *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:78
             (ff_encode_f16(value) | (ff_encode_f16(value_1) << 16u)),
             (ff_encode_f16(value_2) | (ff_encode_f16(value_3) << 16u)),
             (ff_encode_f16(value_4) | (ff_encode_f16(value_5) << 16u)),
@@ -1652,9 +1652,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16(
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:58
+    for (int k = 0; k < 16; k++) {  // norms.py:60
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = decode_bf16_f32((uint)x[row * params.x_extent_1 + col]);
@@ -1664,13 +1664,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            total += x_held[k];  // norms.py:59
+            total += x_held[k];  // norms.py:61
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:58
-        total += decode_bf16_f32((uint)x[row * params.x_extent_1 + col]);  // norms.py:59
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:60
+        total += decode_bf16_f32((uint)x[row * params.x_extent_1 + col]);  // norms.py:61
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1690,23 +1690,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16(
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:63
+    for (int k = 0; k < 16; k++) {  // norms.py:65
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - centre;  // norms.py:64
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
+            const float offset = x_held[k] - centre;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:63
-        const float offset = decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - centre;  // norms.py:64
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:65
+        const float offset = decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - centre;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -1744,23 +1744,23 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16(
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // norms.py:70
+    for (int k = 0; k < 16; k++) {  // norms.py:72
         const int col = tid + k * 256;
         if (col < cols) {
-            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:71
-            value *= decode_bf16_f32((uint)weight[col]);  // norms.py:73
-            value += decode_bf16_f32((uint)bias[col]);  // norms.py:75
-            out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(value);  // norms.py:76
+            float value = (x_held[k] - centre - mean_offset) * scale;  // norms.py:73
+            value *= decode_bf16_f32((uint)weight[col]);  // norms.py:75
+            value += decode_bf16_f32((uint)bias[col]);  // norms.py:77
+            out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(value);  // norms.py:78
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:70
-        float value = (decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - centre - mean_offset) * scale;  // norms.py:71
-        value *= decode_bf16_f32((uint)weight[col]);  // norms.py:73
-        value += decode_bf16_f32((uint)bias[col]);  // norms.py:75
-        out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(value);  // norms.py:76
+    for (int col = tid + 4096; col < cols; col += 256) {  // norms.py:72
+        float value = (decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - centre - mean_offset) * scale;  // norms.py:73
+        value *= decode_bf16_f32((uint)weight[col]);  // norms.py:75
+        value += decode_bf16_f32((uint)bias[col]);  // norms.py:77
+        out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(value);  // norms.py:78
     }
 }
 
@@ -1791,9 +1791,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
     const int cols = params.x_extent_1;  // norms.py:51
-    float total = 0.0f;  // norms.py:57
+    float total = 0.0f;  // norms.py:59
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:58
+    for (int k = 0; k < 2; k++) {  // norms.py:60
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];
@@ -1819,7 +1819,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:59
+            const float x_0 = x_held[k * 8];  // norms.py:61
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1837,8 +1837,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
             total += x_7;
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:58
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:59
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:60
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:61
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -1856,7 +1856,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
         total += x_6;
         total += x_7;
     }
-    slots[tid] = total;  // norms.py:60
+    slots[tid] = total;  // norms.py:62
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1876,13 +1876,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
         total_1 += partials[k];
     }
     const float centre = total_1 / (float)cols;
-    float offsets = 0.0f;  // norms.py:61
-    float squares = 0.0f;  // norms.py:62
+    float offsets = 0.0f;  // norms.py:63
+    float squares = 0.0f;  // norms.py:64
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:63
+    for (int k = 0; k < 2; k++) {  // norms.py:65
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:64
+            const float x_0 = x_held[k * 8];  // norms.py:66
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -1891,33 +1891,33 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
             const float offset = x_0 - centre;
-            offsets += offset;  // norms.py:65
-            squares += offset * offset;  // norms.py:66
-            const float offset_1 = x_1 - centre;  // norms.py:64
-            offsets += offset_1;  // norms.py:65
-            squares += offset_1 * offset_1;  // norms.py:66
-            const float offset_2 = x_2 - centre;  // norms.py:64
-            offsets += offset_2;  // norms.py:65
-            squares += offset_2 * offset_2;  // norms.py:66
-            const float offset_3 = x_3 - centre;  // norms.py:64
-            offsets += offset_3;  // norms.py:65
-            squares += offset_3 * offset_3;  // norms.py:66
-            const float offset_4 = x_4 - centre;  // norms.py:64
-            offsets += offset_4;  // norms.py:65
-            squares += offset_4 * offset_4;  // norms.py:66
-            const float offset_5 = x_5 - centre;  // norms.py:64
-            offsets += offset_5;  // norms.py:65
-            squares += offset_5 * offset_5;  // norms.py:66
-            const float offset_6 = x_6 - centre;  // norms.py:64
-            offsets += offset_6;  // norms.py:65
-            squares += offset_6 * offset_6;  // norms.py:66
-            const float offset_7 = x_7 - centre;  // norms.py:64
-            offsets += offset_7;  // norms.py:65
-            squares += offset_7 * offset_7;  // norms.py:66
+            offsets += offset;  // norms.py:67
+            squares += offset * offset;  // norms.py:68
+            const float offset_1 = x_1 - centre;  // norms.py:66
+            offsets += offset_1;  // norms.py:67
+            squares += offset_1 * offset_1;  // norms.py:68
+            const float offset_2 = x_2 - centre;  // norms.py:66
+            offsets += offset_2;  // norms.py:67
+            squares += offset_2 * offset_2;  // norms.py:68
+            const float offset_3 = x_3 - centre;  // norms.py:66
+            offsets += offset_3;  // norms.py:67
+            squares += offset_3 * offset_3;  // norms.py:68
+            const float offset_4 = x_4 - centre;  // norms.py:66
+            offsets += offset_4;  // norms.py:67
+            squares += offset_4 * offset_4;  // norms.py:68
+            const float offset_5 = x_5 - centre;  // norms.py:66
+            offsets += offset_5;  // norms.py:67
+            squares += offset_5 * offset_5;  // norms.py:68
+            const float offset_6 = x_6 - centre;  // norms.py:66
+            offsets += offset_6;  // norms.py:67
+            squares += offset_6 * offset_6;  // norms.py:68
+            const float offset_7 = x_7 - centre;  // norms.py:66
+            offsets += offset_7;  // norms.py:67
+            squares += offset_7 * offset_7;  // norms.py:68
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:63
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:64
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:65
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:66
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -1927,31 +1927,31 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
         const float offset = x_0 - centre;
-        offsets += offset;  // norms.py:65
-        squares += offset * offset;  // norms.py:66
-        const float offset_1 = x_1 - centre;  // norms.py:64
-        offsets += offset_1;  // norms.py:65
-        squares += offset_1 * offset_1;  // norms.py:66
-        const float offset_2 = x_2 - centre;  // norms.py:64
-        offsets += offset_2;  // norms.py:65
-        squares += offset_2 * offset_2;  // norms.py:66
-        const float offset_3 = x_3 - centre;  // norms.py:64
-        offsets += offset_3;  // norms.py:65
-        squares += offset_3 * offset_3;  // norms.py:66
-        const float offset_4 = x_4 - centre;  // norms.py:64
-        offsets += offset_4;  // norms.py:65
-        squares += offset_4 * offset_4;  // norms.py:66
-        const float offset_5 = x_5 - centre;  // norms.py:64
-        offsets += offset_5;  // norms.py:65
-        squares += offset_5 * offset_5;  // norms.py:66
-        const float offset_6 = x_6 - centre;  // norms.py:64
-        offsets += offset_6;  // norms.py:65
-        squares += offset_6 * offset_6;  // norms.py:66
-        const float offset_7 = x_7 - centre;  // norms.py:64
-        offsets += offset_7;  // norms.py:65
-        squares += offset_7 * offset_7;  // norms.py:66
+        offsets += offset;  // norms.py:67
+        squares += offset * offset;  // norms.py:68
+        const float offset_1 = x_1 - centre;  // norms.py:66
+        offsets += offset_1;  // norms.py:67
+        squares += offset_1 * offset_1;  // norms.py:68
+        const float offset_2 = x_2 - centre;  // norms.py:66
+        offsets += offset_2;  // norms.py:67
+        squares += offset_2 * offset_2;  // norms.py:68
+        const float offset_3 = x_3 - centre;  // norms.py:66
+        offsets += offset_3;  // norms.py:67
+        squares += offset_3 * offset_3;  // norms.py:68
+        const float offset_4 = x_4 - centre;  // norms.py:66
+        offsets += offset_4;  // norms.py:67
+        squares += offset_4 * offset_4;  // norms.py:68
+        const float offset_5 = x_5 - centre;  // norms.py:66
+        offsets += offset_5;  // norms.py:67
+        squares += offset_5 * offset_5;  // norms.py:68
+        const float offset_6 = x_6 - centre;  // norms.py:66
+        offsets += offset_6;  // norms.py:67
+        squares += offset_6 * offset_6;  // norms.py:68
+        const float offset_7 = x_7 - centre;  // norms.py:66
+        offsets += offset_7;  // norms.py:67
+        squares += offset_7 * offset_7;  // norms.py:68
     }
-    slots[tid] = offsets;  // norms.py:67
+    slots[tid] = offsets;  // norms.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_2 = slots[tid];
@@ -1989,13 +1989,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
     for (int k = 1; k < 8; k++) {
         row_squares += partials[k];
     }
-    const float mean_offset = row_offsets / (float)cols;  // norms.py:68
-    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:69
+    const float mean_offset = row_offsets / (float)cols;  // norms.py:70
+    const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // norms.py:71
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // norms.py:70
+    for (int k = 0; k < 2; k++) {  // norms.py:72
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // norms.py:71
+            const float x_0 = x_held[k * 8];  // norms.py:73
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -2022,30 +2022,30 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
             const float bias_6 = decode_bf16_f32(bias_run.w);
             const float bias_7 = decode_bf16_f32(bias_run.w >> 16u);
             float value = (x_0 - centre - mean_offset) * scale;
-            value *= weight_0;  // norms.py:73
-            value += bias_0;  // norms.py:75
-            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-            value_1 *= weight_1;  // norms.py:73
-            value_1 += bias_1;  // norms.py:75
-            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-            value_2 *= weight_2;  // norms.py:73
-            value_2 += bias_2;  // norms.py:75
-            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-            value_3 *= weight_3;  // norms.py:73
-            value_3 += bias_3;  // norms.py:75
-            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-            value_4 *= weight_4;  // norms.py:73
-            value_4 += bias_4;  // norms.py:75
-            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-            value_5 *= weight_5;  // norms.py:73
-            value_5 += bias_5;  // norms.py:75
-            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-            value_6 *= weight_6;  // norms.py:73
-            value_6 += bias_6;  // norms.py:75
-            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-            value_7 *= weight_7;  // norms.py:73
-            value_7 += bias_7;  // norms.py:75
-            *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:76
+            value *= weight_0;  // norms.py:75
+            value += bias_0;  // norms.py:77
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+            value_1 *= weight_1;  // norms.py:75
+            value_1 += bias_1;  // norms.py:77
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+            value_2 *= weight_2;  // norms.py:75
+            value_2 += bias_2;  // norms.py:77
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+            value_3 *= weight_3;  // norms.py:75
+            value_3 += bias_3;  // norms.py:77
+            float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+            value_4 *= weight_4;  // norms.py:75
+            value_4 += bias_4;  // norms.py:77
+            float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+            value_5 *= weight_5;  // norms.py:75
+            value_5 += bias_5;  // norms.py:77
+            float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+            value_6 *= weight_6;  // norms.py:75
+            value_6 += bias_6;  // norms.py:77
+            float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+            value_7 *= weight_7;  // norms.py:75
+            value_7 += bias_7;  // norms.py:77
+            *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:78
                 (encode_bf16_f32(value) | (encode_bf16_f32(value_1) << 16u)),
                 (encode_bf16_f32(value_2) | (encode_bf16_f32(value_3) << 16u)),
                 (encode_bf16_f32(value_4) | (encode_bf16_f32(value_5) << 16u)),
@@ -2053,8 +2053,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:70
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:71
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // norms.py:72
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // norms.py:73
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -2082,30 +2082,30 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void layer_norm_bf16_w
         const float bias_6 = decode_bf16_f32(bias_run.w);
         const float bias_7 = decode_bf16_f32(bias_run.w >> 16u);
         float value = (x_0 - centre - mean_offset) * scale;
-        value *= weight_0;  // norms.py:73
-        value += bias_0;  // norms.py:75
-        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:71
-        value_1 *= weight_1;  // norms.py:73
-        value_1 += bias_1;  // norms.py:75
-        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:71
-        value_2 *= weight_2;  // norms.py:73
-        value_2 += bias_2;  // norms.py:75
-        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:71
-        value_3 *= weight_3;  // norms.py:73
-        value_3 += bias_3;  // norms.py:75
-        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:71
-        value_4 *= weight_4;  // norms.py:73
-        value_4 += bias_4;  // norms.py:75
-        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:71
-        value_5 *= weight_5;  // norms.py:73
-        value_5 += bias_5;  // norms.py:75
-        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:71
-        value_6 *= weight_6;  // norms.py:73
-        value_6 += bias_6;  // norms.py:75
-        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:71
-        value_7 *= weight_7;  // norms.py:73
-        value_7 += bias_7;  // norms.py:75
-        *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:76
+        value *= weight_0;  // norms.py:75
+        value += bias_0;  // norms.py:77
+        float value_1 = (x_1 - centre - mean_offset) * scale;  // norms.py:73
+        value_1 *= weight_1;  // norms.py:75
+        value_1 += bias_1;  // norms.py:77
+        float value_2 = (x_2 - centre - mean_offset) * scale;  // norms.py:73
+        value_2 *= weight_2;  // norms.py:75
+        value_2 += bias_2;  // norms.py:77
+        float value_3 = (x_3 - centre - mean_offset) * scale;  // norms.py:73
+        value_3 *= weight_3;  // norms.py:75
+        value_3 += bias_3;  // norms.py:77
+        float value_4 = (x_4 - centre - mean_offset) * scale;  // norms.py:73
+        value_4 *= weight_4;  // norms.py:75
+        value_4 += bias_4;  // norms.py:77
+        float value_5 = (x_5 - centre - mean_offset) * scale;  // norms.py:73
+        value_5 *= weight_5;  // norms.py:75
+        value_5 += bias_5;  // norms.py:77
+        float value_6 = (x_6 - centre - mean_offset) * scale;  // norms.py:73
+        value_6 *= weight_6;  // norms.py:75
+        value_6 += bias_6;  // norms.py:77
+        float value_7 = (x_7 - centre - mean_offset) * scale;  // norms.py:73
+        value_7 *= weight_7;  // norms.py:75
+        value_7 += bias_7;  // norms.py:77
+        *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(  // norms.py:78
             (encode_bf16_f32(value) | (encode_bf16_f32(value_1) << 16u)),
             (encode_bf16_f32(value_2) | (encode_bf16_f32(value_3) << 16u)),
             (encode_bf16_f32(value_4) | (encode_bf16_f32(value_5) << 16u)),

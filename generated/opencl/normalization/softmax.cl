@@ -925,7 +925,7 @@ typedef struct {
 } softmax_long_f32_Params;
 
 // The softmax of rows too long for registers, reading each only twice. Launch a block for each.
-// From softmax.py:50
+// From softmax.py:52
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -935,38 +935,39 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:53
-    float peak = -INFINITY;  // softmax.py:56
-    float total = 0.0f;  // softmax.py:57
-    for (int start = 0; start < cols; start += 2048) {  // softmax.py:58
-        const int first = start + tid;  // softmax.py:59
-        const float value = x[row * params.x_extent_1 + min(first, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:45
-        const int col = first + 256;  // softmax.py:43
-        const float value_1 = x[row * params.x_extent_1 + min(col, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:45
-        const int col_1 = first + 512;  // softmax.py:43
-        const float value_2 = x[row * params.x_extent_1 + min(col_1, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:45
-        const int col_2 = first + 768;  // softmax.py:43
-        const float value_3 = x[row * params.x_extent_1 + min(col_2, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:45
-        const int col_3 = first + 1024;  // softmax.py:43
-        const float value_4 = x[row * params.x_extent_1 + min(col_3, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:45
-        const int col_4 = first + 1280;  // softmax.py:43
-        const float value_5 = x[row * params.x_extent_1 + min(col_4, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:45
-        const int col_5 = first + 1536;  // softmax.py:43
-        const float value_6 = x[row * params.x_extent_1 + min(col_5, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:45
-        const int col_6 = first + 1792;  // softmax.py:43
-        const float value_7 = x[row * params.x_extent_1 + min(col_6, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:45
-        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:60
-        const float shift = (new_peak > -INFINITY) ? new_peak : 0.0f;  // softmax.py:62
-        total *= exp(peak - shift);  // softmax.py:63
-        total += exp(chunk_0 - shift);  // softmax.py:65
+    const int cols = params.x_extent_1;  // softmax.py:55
+    float peak = -INFINITY;  // softmax.py:58
+    float total = 0.0f;  // softmax.py:59
+    const int spare = min(tid, params.x_extent_1 - 1);  // softmax.py:42
+    for (int start = 0; start < cols; start += 2048) {  // softmax.py:60
+        const int first = start + tid;  // softmax.py:61
+        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare)];  // softmax.py:46
+        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:47
+        const int col = first + 256;  // softmax.py:45
+        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare)];  // softmax.py:46
+        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:47
+        const int col_1 = first + 512;  // softmax.py:45
+        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare)];  // softmax.py:46
+        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
+        const int col_2 = first + 768;  // softmax.py:45
+        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare)];  // softmax.py:46
+        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
+        const int col_3 = first + 1024;  // softmax.py:45
+        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare)];  // softmax.py:46
+        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
+        const int col_4 = first + 1280;  // softmax.py:45
+        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare)];  // softmax.py:46
+        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
+        const int col_5 = first + 1536;  // softmax.py:45
+        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare)];  // softmax.py:46
+        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
+        const int col_6 = first + 1792;  // softmax.py:45
+        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare)];  // softmax.py:46
+        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:62
+        const float shift = (new_peak > -INFINITY) ? new_peak : 0.0f;  // softmax.py:64
+        total *= exp(peak - shift);  // softmax.py:65
+        total += exp(chunk_0 - shift);  // softmax.py:67
         total += exp(chunk_1 - shift);
         total += exp(chunk_2 - shift);
         total += exp(chunk_3 - shift);
@@ -974,9 +975,9 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
         total += exp(chunk_5 - shift);
         total += exp(chunk_6 - shift);
         total += exp(chunk_7 - shift);
-        peak = new_peak;  // softmax.py:66
+        peak = new_peak;  // softmax.py:68
     }
-    slots[tid] = peak;  // softmax.py:67
+    slots[tid] = peak;  // softmax.py:69
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -995,7 +996,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     for (int k = 1; k < 8; k++) {
         row_peak = maximum(row_peak, partials[k]);
     }
-    slots[tid] = total * exp(peak - row_peak);  // softmax.py:68
+    slots[tid] = total * exp(peak - row_peak);  // softmax.py:70
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1015,54 +1016,55 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
         total_1 += partials[k];
     }
     const float scale = 1.0f / total_1;
-    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax.py:70
-        const int first = start + tid;  // softmax.py:71
-        const float value = x[row * params.x_extent_1 + min(first, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:45
-        const int col = first + 256;  // softmax.py:43
-        const float value_1 = x[row * params.x_extent_1 + min(col, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:45
-        const int col_1 = first + 512;  // softmax.py:43
-        const float value_2 = x[row * params.x_extent_1 + min(col_1, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:45
-        const int col_2 = first + 768;  // softmax.py:43
-        const float value_3 = x[row * params.x_extent_1 + min(col_2, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:45
-        const int col_3 = first + 1024;  // softmax.py:43
-        const float value_4 = x[row * params.x_extent_1 + min(col_3, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:45
-        const int col_4 = first + 1280;  // softmax.py:43
-        const float value_5 = x[row * params.x_extent_1 + min(col_4, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:45
-        const int col_5 = first + 1536;  // softmax.py:43
-        const float value_6 = x[row * params.x_extent_1 + min(col_5, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:45
-        const int col_6 = first + 1792;  // softmax.py:43
-        const float value_7 = x[row * params.x_extent_1 + min(col_6, params.x_extent_1 - 1)];  // softmax.py:44
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:45
-        if (first < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + first] = exp(chunk_0 - row_peak) * scale;  // softmax.py:75
+    const int spare_1 = min(tid, params.x_extent_1 - 1);  // softmax.py:42
+    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax.py:72
+        const int first = start + tid;  // softmax.py:73
+        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare_1)];  // softmax.py:46
+        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:47
+        const int col = first + 256;  // softmax.py:45
+        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare_1)];  // softmax.py:46
+        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:47
+        const int col_1 = first + 512;  // softmax.py:45
+        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare_1)];  // softmax.py:46
+        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
+        const int col_2 = first + 768;  // softmax.py:45
+        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare_1)];  // softmax.py:46
+        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
+        const int col_3 = first + 1024;  // softmax.py:45
+        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare_1)];  // softmax.py:46
+        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
+        const int col_4 = first + 1280;  // softmax.py:45
+        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare_1)];  // softmax.py:46
+        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
+        const int col_5 = first + 1536;  // softmax.py:45
+        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare_1)];  // softmax.py:46
+        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
+        const int col_6 = first + 1792;  // softmax.py:45
+        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare_1)];  // softmax.py:46
+        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
+        if (first < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + first] = exp(chunk_0 - row_peak) * scale;  // softmax.py:77
         }
-        if (col < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col] = exp(chunk_1 - row_peak) * scale;  // softmax.py:75
+        if (col < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col] = exp(chunk_1 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_1 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_1] = exp(chunk_2 - row_peak) * scale;  // softmax.py:75
+        if (col_1 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_1] = exp(chunk_2 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_2 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_2] = exp(chunk_3 - row_peak) * scale;  // softmax.py:75
+        if (col_2 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_2] = exp(chunk_3 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_3 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_3] = exp(chunk_4 - row_peak) * scale;  // softmax.py:75
+        if (col_3 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_3] = exp(chunk_4 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_4 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_4] = exp(chunk_5 - row_peak) * scale;  // softmax.py:75
+        if (col_4 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_4] = exp(chunk_5 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_5 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_5] = exp(chunk_6 - row_peak) * scale;  // softmax.py:75
+        if (col_5 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_5] = exp(chunk_6 - row_peak) * scale;  // softmax.py:77
         }
-        if (col_6 < cols) {  // softmax.py:74
-            out[row * params.out_extent_1 + col_6] = exp(chunk_7 - row_peak) * scale;  // softmax.py:75
+        if (col_6 < cols) {  // softmax.py:76
+            out[row * params.out_extent_1 + col_6] = exp(chunk_7 - row_peak) * scale;  // softmax.py:77
         }
     }
 }

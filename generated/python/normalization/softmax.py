@@ -81,6 +81,6 @@ def softmax_long_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:50
+    Source: softmax.py:52
     """
     _launch["softmax_long_f32"](x, out, blocks=blocks)

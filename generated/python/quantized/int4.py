@@ -6,8 +6,10 @@ from fourfold.runtime import exported as _fourfold
 
 __all__ = [
     "unpack_i4x8_i32",
+    "split_i4x8",
     "pack_i4x8_i32",
     "i4x8_batched_matmul_f32",
+    "i4x8_tiled_matmul_f32",
 ]
 
 _launch = _fourfold.load_v1(__file__, "quantized/int4")
@@ -26,9 +28,31 @@ def unpack_i4x8_i32(
         values: i32 array of rank 2, written.
         threads: How many times the body runs, as a tuple of 2.
 
-    Source: int4.py:37
+    Source: int4.py:42
     """
     _launch["unpack_i4x8_i32"](words, values, threads=threads)
+
+
+def split_i4x8(
+    words: _fourfold.Array,
+    planes: _fourfold.Array,
+    cols: int,
+    *,
+    threads: _fourfold.Extents,
+) -> None:
+    """Each word's even values as the bytes of planes[0], and its odd ones as those of planes[1].
+
+    The padding past `cols` becomes zeros. Launch a thread for each word.
+
+    Args:
+        words: u32 array of rank 2, read.
+        planes: u32 array of rank 3, written.
+        cols: i32.
+        threads: How many times the body runs, as a tuple of 2.
+
+    Source: int4.py:86
+    """
+    _launch["split_i4x8"](words, planes, cols, threads=threads)
 
 
 def pack_i4x8_i32(
@@ -44,7 +68,7 @@ def pack_i4x8_i32(
         words: u32 array of rank 2, written.
         threads: How many times the body runs, as a tuple of 2.
 
-    Source: int4.py:25
+    Source: int4.py:30
     """
     _launch["pack_i4x8_i32"](values, words, threads=threads)
 
@@ -72,6 +96,30 @@ def i4x8_batched_matmul_f32(
         cols: i32.
         blocks: How many blocks of 32 threads run, as a tuple of 2.
 
-    Source: int4.py:51
+    Source: int4.py:56
     """
     _launch["i4x8_batched_matmul_f32"](weights, activations, row_scales, batch_scales, out, cols, blocks=blocks)
+
+
+def i4x8_tiled_matmul_f32(
+    weights: _fourfold.Array,
+    planes: _fourfold.Array,
+    row_scales: _fourfold.Array,
+    batch_scales: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """`matmul_words` after `split_i4x8`. Launch with blocks=(ceil(rows / BN), ceil(batch / BM)).
+
+    Args:
+        weights: u32 array of rank 2, read.
+        planes: u32 array of rank 3, read.
+        row_scales: f32 array of rank 1, read.
+        batch_scales: f32 array of rank 1, read.
+        out: f32 array of rank 2, written.
+        blocks: How many blocks of 64 threads run, as a tuple of 2.
+
+    Source: int4.py:99
+    """
+    _launch["i4x8_tiled_matmul_f32"](weights, planes, row_scales, batch_scales, out, blocks=blocks)
