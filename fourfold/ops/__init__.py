@@ -25,27 +25,31 @@ _FAMILIES = {
     "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
+# Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
+_NAMESPACES: tuple[str, ...] = ()
 
 if TYPE_CHECKING:
-    from .kernels_src.attention.forward import *  # noqa: F403
-    from .kernels_src.convolution.forward import *  # noqa: F403
-    from .kernels_src.elementwise.inplace import *  # noqa: F403
-    from .kernels_src.matmul.grouped import *  # noqa: F403
-    from .kernels_src.matmul.products import *  # noqa: F403
-    from .kernels_src.matmul.transposition import *  # noqa: F403
-    from .kernels_src.normalization.norms import *  # noqa: F403
-    from .kernels_src.normalization.softmax import *  # noqa: F403
-    from .kernels_src.quantized.ggml import *  # noqa: F403
-    from .kernels_src.quantized.ggml_matmul import *  # noqa: F403
-    from .kernels_src.quantized.int4 import *  # noqa: F403
+    from ..kernels_src.attention.forward import *  # noqa: F403
+    from ..kernels_src.convolution.forward import *  # noqa: F403
+    from ..kernels_src.elementwise.inplace import *  # noqa: F403
+    from ..kernels_src.matmul.grouped import *  # noqa: F403
+    from ..kernels_src.matmul.products import *  # noqa: F403
+    from ..kernels_src.matmul.transposition import *  # noqa: F403
+    from ..kernels_src.normalization.norms import *  # noqa: F403
+    from ..kernels_src.normalization.softmax import *  # noqa: F403
+    from ..kernels_src.quantized.ggml import *  # noqa: F403
+    from ..kernels_src.quantized.ggml_matmul import *  # noqa: F403
+    from ..kernels_src.quantized.int4 import *  # noqa: F403
 else:
-    __all__ = sorted(_MODULE_OF)
+    __all__ = sorted([*_MODULE_OF, *_NAMESPACES])
 
     def __getattr__(name: str) -> object:
+        if name in _NAMESPACES:
+            return importlib.import_module(f".{name}", __name__)
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'fourfold.ops' has no attribute '{name}'")
         globals()[name] = op = getattr(
-            importlib.import_module(f".kernels_src.{_MODULE_OF[name]}", __package__), name
+            importlib.import_module(f"..kernels_src.{_MODULE_OF[name]}", __package__), name
         )
         return op
 
