@@ -2,13 +2,14 @@
 
 import json
 import re
+from unittest.mock import MagicMock
 
 import pytest
 
 import fourfold as ff
 from fourfold import bench
 from fourfold.bench import timing
-from fourfold.bench.harness import Case
+from fourfold.bench.harness import Bench, Case
 from fourfold.bench.results import Peer, Row, Target
 
 
@@ -89,6 +90,27 @@ def test_failures_and_missed_targets_keep_their_rows(run, monkeypatch, capsys):
 def test_targets(target, ratio, met):
     row = Row(2.0, peer=Peer("rival", 8.0), target=target)
     assert (row.ratio, row.met) == (ratio, met)
+
+
+@pytest.mark.parametrize("cuda_comes_first", [True, False])
+def test_other_backends_are_held_to_our_own_cuda_time(cuda_comes_first, monkeypatch):
+    card, other, peers, measured = MagicMock(kind="gpu"), MagicMock(kind="gpu"), {}, []
+    monkeypatch.setattr(Bench, "card", card)
+
+    def measure(bench):
+        measured.append(bench.device)
+        for work, seconds in [("small", 1.0), ("small", 1.0), ("large", 3.0)]:
+            yield Row(seconds if bench.device is card else 4.0, work=work)
+
+    case = Case("sum", measure, share_of_cuda=0.6)
+    if cuda_comes_first:
+        assert len(list(case.rows(Bench(card, peers)))) == 3
+    added = list(case.rows(Bench(other, peers)))[3:]
+    assert [(row.work, row.ratio, row.met) for row in added] == [
+        ("small", 0.25, False),
+        ("large", 0.75, True),
+    ]
+    assert measured.count(card) == 1
 
 
 def test_launches_take_their_arguments_in_turn():

@@ -75,7 +75,7 @@ def _measure(case: Case, bench: Bench) -> Iterator[Row]:
 
     try:
         with bench.device:
-            yield from map(labelled, case.measure(bench))
+            yield from map(labelled, case.rows(bench))
     except WrongResult as error:
         yield labelled(Row(None, problem=str(error), wrong=True))
     except Exception as error:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -27,6 +27,27 @@ class Case:
     measure: Callable[[Bench], Iterator[Row]]
     # Whether it is measured on each device, or only once.
     per_device: bool = True
+    # The share of our own CUDA speed that the card's other backends are held to, if any.
+    share_of_cuda: float | None = None
+
+    def rows(self, bench: Bench) -> Iterator[Row]:
+        """What `measure` yields, and then each piece of work against our own CUDA."""
+        firsts: dict[str, Row] = {}
+        for row in self.measure(bench):
+            firsts.setdefault(row.work, row)
+            yield row
+        if self.share_of_cuda is None:
+            return
+        on_card = functools.cache(lambda: firsts if bench.card is bench.device else bench.rows_on_card(self))
+
+        def seconds(work: str) -> float:
+            return on_card()[work].value or 0.0
+
+        for work, row in firsts.items():
+            # On CUDA itself this only keeps the time, for the backends that come after.
+            peer = bench.peer("our CUDA", (self.name, work), functools.partial(seconds, work))
+            if bench.card is not bench.device:
+                yield replace(row, peer=peer, target=Target("speed", self.share_of_cuda))
 
 
 class Bench:
@@ -77,6 +98,10 @@ class Bench:
                 found = Peer(name, problem=describe(error))
             self._peers[hardware, name, work] = found
         return self._peers[hardware, name, work]
+
+    def rows_on_card(self, case: Case) -> dict[str, Row]:
+        with self.card:
+            return {row.work: row for row in case.measure(Bench(self.card, self._peers))}
 
     def torch_peer(self, work: Hashable, measure: Callable[[Any], float]) -> Peer:
         """`measure` is given the torch module."""
