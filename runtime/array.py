@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..dsl.types import TYPE_OF_DTYPE, Vector, as_type
+from ..dsl.types import Vector, as_type
 from .device import Device
 from .discovery import current_device
 from .discovery import device as find_device
 from .errors import DeviceError
 from .memory import Buffer
-from .spec import Shape, Spec, spec_for, view_spec
+from .spec import COMPLEX64, DTYPE_NAMES, Shape, Spec, spec_for, view_spec
 from .steps import refuse_in_capture
 
 # Operations that need kernels. The layers above fill this in, as they depend on this one.
@@ -97,6 +97,9 @@ class DeviceArray:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __int__(self) -> int:
         return int(self.item())
 
@@ -151,6 +154,28 @@ class DeviceArray:
     def view(self, dtype: Any) -> DeviceArray:
         """The same memory as another type."""
         return self._viewed("view", element_dtype(dtype))
+
+    @property
+    def real(self) -> DeviceArray:
+        """A view of the real parts."""
+        return self._viewed("part", "real") if self._spec.dtype == COMPLEX64 else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> DeviceArray:
+        """A view of the imaginary parts, or new zeros if the array is not complex."""
+        if self._spec.dtype == COMPLEX64:
+            return self._viewed("part", "imag")
+        return zeros(self.shape, self.dtype, self.device)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype != COMPLEX64:
+            raise TypeError(f"an array of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
 
     def __dlpack_device__(self) -> tuple[int, int]:
         from . import dlpack
@@ -230,13 +255,15 @@ def _basic_index(part: Any) -> Any:
 
 
 def element_dtype(spelling: Any) -> np.dtype[Any]:
-    """The dtype for `ff.f32` or anything that NumPy takes. Python's int and float are 32 bits wide."""
-    if isinstance(spelling, np.dtype) and spelling in TYPE_OF_DTYPE:
+    """The dtype for `ff.f32` or anything that NumPy takes. Python's numbers have 32-bit parts."""
+    if isinstance(spelling, np.dtype) and spelling in DTYPE_NAMES:
         return spelling
+    if spelling is complex:
+        return COMPLEX64
     scalar = as_type(spelling)
     dtype: np.dtype[Any] = scalar.dtype if scalar else np.dtype(spelling)
-    if dtype not in TYPE_OF_DTYPE:
-        names = ", ".join(str(known) for known in TYPE_OF_DTYPE.values())
+    if dtype not in DTYPE_NAMES:
+        names = ", ".join(DTYPE_NAMES.values())
         raise TypeError(f"a device array can't hold {dtype}; it holds {names}, in native byte order")
     return dtype
 

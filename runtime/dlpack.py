@@ -23,7 +23,7 @@ from .steps import refuse_in_capture
 
 _CPU, _CUDA = 1, 2
 _DEVICE_TYPES = {"interpreter": _CPU, "cuda": _CUDA, "opencl": 4, "webgpu": 15}
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _UINT, _BFLOAT = 1, 4
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 # In a versioned capsule the tensor follows the version, the producer's context, the deleter and the flags.

@@ -10,14 +10,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from ..dsl.types import TYPE_OF_DTYPE
 from . import tensors
 from .array import DeviceArray, element_dtype, upload
 from .device import Device
 from .discovery import cuda_device, current_device
 from .discovery import device as find_device
 from .errors import DeviceError
-from .spec import may_overlap_itself, spec_for
+from .spec import COMPLEX64, DTYPE_NAMES, may_overlap_itself, spec_for
 from .tensors import is_tensor
 
 _Key = TypeVar("_Key")
@@ -45,10 +44,29 @@ def struct_fields(dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
 
 
 def dtype_of(name: str, value: Any) -> np.dtype[Any]:
-    """The element type of any kind of array argument."""
+    """The element type of any kind of array argument, as a kernel takes it."""
+    dtype = held_dtype(name, value)
+    if dtype == COMPLEX64:
+        raise TypeError(
+            f"'{name}' holds complex64, which only an Array[ff.vec2] takes; or pass its .real and .imag"
+        )
+    return dtype
+
+
+def as_pairs(name: str, value: Any) -> Any:
+    """A complex array as a view with a last axis of two f32. Any other array is left as it is."""
+    if held_dtype(name, value) != COMPLEX64:
+        return value
+    if isinstance(value, DeviceArray):
+        return value._viewed("pairs", None)
+    return value[..., None].view(np.float32) if isinstance(value, np.ndarray) else tensors.as_pairs(value)
+
+
+def held_dtype(name: str, value: Any) -> np.dtype[Any]:
+    """The element type that any kind of array has on a device."""
     if isinstance(value, DeviceArray | np.ndarray):
         dtype = plain_elements(value).dtype if isinstance(value, np.ndarray) else value.dtype
-        if dtype in TYPE_OF_DTYPE and not isinstance(value, np.ma.MaskedArray):
+        if dtype in DTYPE_NAMES and not isinstance(value, np.ma.MaskedArray):
             return dtype
     elif is_tensor(value):
         return tensors.dtype_of(name, value)
@@ -102,7 +120,7 @@ class Transfer:
         self.arrays: dict[str, DeviceArray] = {}
         hosts: dict[str, NDArray[Any]] = {}
         for name, value in values.items():
-            dtype_of(name, value)
+            held_dtype(name, value)
             if isinstance(value, DeviceArray):
                 self.arrays[name] = value
             elif not isinstance(value, np.ndarray) and value.is_cuda:
@@ -159,10 +177,10 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
     """A device array with these values. What is in place already is not copied.
 
     That holds for device arrays, and for CUDA memory from PyTorch or through DLPack. Python's own numbers
-    become i32 or f32.
+    become i32, f32 or complex64.
     """
     if is_tensor(value):
-        dtype_of("value", value)
+        held_dtype("value", value)
         # The detached tensor keeps the memory even if the user's is given other data.
         value = tensors.borrow(value.detach()) if value.is_cuda else tensors.as_numpy(value)
     elif not isinstance(value, DeviceArray | np.ndarray) and hasattr(value, "__dlpack__"):
@@ -182,8 +200,8 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
         host = host if host.dtype.isnative else host.astype(host.dtype.newbyteorder())
     else:
         host = np.asarray(value)
-        if dtype is not None or host.dtype.kind in "fiu":
-            plain = float if host.dtype.kind == "f" else int
+        if dtype is not None or host.dtype.kind in "fiuc":
+            plain = {"f": float, "c": complex}.get(host.dtype.kind, int)
             host = np.asarray(value, element_dtype(plain if dtype is None else dtype))
     return upload(
         host if dtype is None else host.astype(element_dtype(dtype), copy=False), find_device(device)

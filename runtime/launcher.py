@@ -19,10 +19,10 @@ from .array import DeviceArray
 from .checks import check_array, extents_of, launch_grid, scalar_values
 from .fast_call import make_call
 from .instance import MAX_PLANS, Instance
-from .interop import Transfer
+from .interop import Transfer, as_pairs
 from .plan import Plan
 from .scalars import Scalar
-from .spec import Spec
+from .spec import COMPLEX64, Spec
 from .steps import OBSERVED
 from .tensors import try_borrow
 
@@ -142,7 +142,10 @@ class Launcher(abc.ABC):
         }
         instance = self._instance(arguments | typed)
         signature = instance.signature
+        originals = [arguments[argument.name] for argument in signature.arrays]
         for argument in signature.arrays:
+            if argument.fields == ("f32", "f32"):
+                arguments[argument.name] = as_pairs(argument.name, arguments[argument.name])
             check_array(signature.name, argument, arguments[argument.name])
         grid = launch_grid(signature, threads, blocks)
         if 0 in grid:
@@ -157,6 +160,8 @@ class Launcher(abc.ABC):
             transfer.arrays[name]._buffer.after_write()
         transfer.finish()
         if plan and arrays and choices[0] != OBSERVED:
+            if paired := [k for k, value in enumerate(given.values()) if value is not originals[k]]:
+                plan, arrays = _taking_complex(plan, arrays, paired)
             self._remember((_plain(threads), _plain(blocks), choices), instance, arrays, plan)
 
     def _remember(
@@ -175,6 +180,18 @@ class Launcher(abc.ABC):
         site.plans[overlap] = plan
         if not overlap:
             self._plans[key] = plan, site.watches
+
+
+def _taking_complex(
+    plan: Plan, arrays: Sequence[DeviceArray], paired: Sequence[int]
+) -> tuple[Plan, list[DeviceArray]]:
+    """The plan and its arrays as later calls will give them: complex, where it was made for their pairs."""
+    specs = {k: arrays[k]._spec for k in paired}
+
+    def run(given: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
+        plan([DeviceArray(a._buffer, specs[k]) if k in specs else a for k, a in enumerate(given)], scalars)
+
+    return run, [a.view(COMPLEX64)[..., 0] if k in specs else a for k, a in enumerate(arrays)]
 
 
 def _plain(extents: Any) -> Hashable:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.types import TYPE_OF_DTYPE
 from . import tensors
 from .array import OPERATIONS, DeviceArray, element_dtype, identical, overlaps
 from .device import Device
 from .discovery import current_device
-from .interop import Transfer, check_writable, device_of, dtype_of, on_host
-from .spec import Shape, spec_for
+from .interop import Transfer, check_writable, device_of, held_dtype, on_host
+from .spec import DTYPE_NAMES, Shape, spec_for
 
 
 class Operands:
@@ -126,9 +125,9 @@ class Operands:
         return array
 
     def _for_out(self, out: Any, shape: Shape, dtype: np.dtype[Any], in_place: bool) -> DeviceArray:
-        found = out._spec.dtype if type(out) is DeviceArray else dtype_of("out", out)
+        found = out._spec.dtype if type(out) is DeviceArray else held_dtype("out", out)
         if found != dtype:
-            wanted, held = TYPE_OF_DTYPE[dtype], TYPE_OF_DTYPE[found]
+            wanted, held = DTYPE_NAMES[dtype], DTYPE_NAMES[found]
             raise TypeError(f"{self._name}: 'out' must hold {wanted}, not {held}")
         if out.shape != shape:
             raise ValueError(f"{self._name}: 'out' must have shape {shape}, not {tuple(out.shape)}")

@@ -12,9 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dsl.limits import MAX_EXTENT
+from ..dsl.types import TYPE_OF_DTYPE
 from .device import Device
 
 Shape = tuple[int, ...]
+
+COMPLEX64: np.dtype[Any] = np.dtype(np.complex64)
+# What a device array can hold, and how messages spell each. The language itself has no complex type.
+DTYPE_NAMES = {dtype: str(scalar) for dtype, scalar in TYPE_OF_DTYPE.items()} | {COMPLEX64: "complex64"}
 
 
 class Spec:
@@ -69,6 +74,8 @@ _TRANSFORMS: dict[str, Callable[[NDArray[Any], Any], NDArray[Any]]] = {
     "transpose": np.transpose,
     "view": lambda array, dtype: array.view(dtype),
     "broadcast": np.broadcast_to,
+    "part": getattr,
+    "pairs": lambda array, _: array[..., None].view(np.float32),
 }
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dsl.types import BF16, TYPE_OF_DTYPE
+from ..dsl.types import BF16
 from .array import DeviceArray
 from .device import Device
 from .discovery import cuda_device
 from .memory import Buffer
-from .spec import Shape, Spec, spec_for
+from .spec import DTYPE_NAMES, Shape, Spec, spec_for
 
-_DTYPE_OF_TORCH = {f"torch.{dtype.name}": dtype for dtype in TYPE_OF_DTYPE}
+_DTYPE_OF_TORCH = {f"torch.{dtype.name}": dtype for dtype in DTYPE_NAMES}
 
 
 def is_tensor(value: object) -> bool:
@@ -25,7 +25,7 @@ def is_tensor(value: object) -> bool:
 
 
 def dtype_of(name: str, tensor: Any) -> np.dtype[Any]:
-    """The element type of a tensor that a kernel can take."""
+    """The element type of a tensor that a device array can stand for."""
     dtype = _DTYPE_OF_TORCH.get(str(tensor.dtype))
     if dtype is None:
         raise TypeError(f"'{name}' is a tensor of {tensor.dtype}, which a kernel can't take")
@@ -33,6 +33,8 @@ def dtype_of(name: str, tensor: Any) -> np.dtype[Any]:
         raise TypeError(f"'{name}' is a tensor on {tensor.device}; move it to the CPU or to CUDA")
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"'{name}' is a sparse, nested or lazily negated tensor; pass a plain one")
+    if tensor.is_conj():
+        raise TypeError(f"'{name}' is a lazily conjugated tensor; pass its .resolve_conj()")
     return dtype
 
 
@@ -97,7 +99,8 @@ def borrow(tensor: Any) -> DeviceArray:
 def try_borrow(value: Any) -> DeviceArray | None:
     """None for all but a plain CUDA tensor. Nothing is raised, as the full checks can name the argument."""
     try:
-        return borrow(value) if is_tensor(value) and value.is_cuda and not value.is_neg() else None
+        is_plain = is_tensor(value) and value.is_cuda and not (value.is_neg() or value.is_conj())
+        return borrow(value) if is_plain else None
     except (KeyError, ValueError, RuntimeError):
         return None
 
@@ -117,6 +120,10 @@ def as_numpy(tensor: Any) -> NDArray[Any]:
     tensor, torch = tensor.detach(), sys.modules["torch"]
     array: NDArray[Any] = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
     return array.view(BF16.dtype) if tensor.dtype is torch.bfloat16 else array
+
+
+def as_pairs(tensor: Any) -> Any:
+    return sys.modules["torch"].view_as_real(tensor.detach())
 
 
 def from_numpy(array: NDArray[Any]) -> Any:

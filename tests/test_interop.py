@@ -118,7 +118,7 @@ def test_arrays_that_a_kernel_cannot_take(device):
         ([1.0] * 4, TypeError, "'a' must be a device array, NumPy array or PyTorch tensor, not list"),
         (np.ma.array(floats(4)), TypeError, "'a' is a MaskedArray"),
         (floats(4).astype(">f4"), TypeError, "'a' is a ndarray of >f4"),
-        (torch.ones(4, dtype=torch.complex64), TypeError, "'a' is a tensor of torch.complex64"),
+        (torch.ones(4, dtype=torch.complex128), TypeError, "'a' is a tensor of torch.complex128"),
         (torch.ones(4, device="meta"), TypeError, "'a' is a tensor on meta"),
         (torch.ones(4).to_sparse(), TypeError, "'a' is a sparse"),
     ]:

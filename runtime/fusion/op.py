@@ -152,13 +152,16 @@ class Dispatcher:
         return (delivered,) if len(results) == 1 and not plan.is_single else delivered
 
     def _shape_of_out(self, out: Any) -> Shape:
-        if type(out) is DeviceArray:
+        if type(out) is DeviceArray and out._spec.dtype in TYPE_OF_DTYPE:
             return out._spec.shape
+        self._element("out", out)
+        return tuple(out.shape)
+
+    def _element(self, name: str, array: Any) -> Type:
         try:
-            dtype_of("out", out)
+            return TYPE_OF_DTYPE[dtype_of(name, array)]
         except TypeError as error:
             raise TypeError(f"{self._name}: {error}") from None
-        return tuple(out.shape)
 
     def _plan(
         self, device: Device, values: Sequence[Any], options: Hashable, shapes: tuple[Shape, ...]
@@ -180,7 +183,7 @@ class Dispatcher:
                 raise TypeError(f"{self._name}: '{parameter.name}' must be a constant, not an array")
         elif isinstance(value, Type):
             raise TypeError(f"{self._name}: '{parameter.name}' must be an array or a number, not a type")
-        return TYPE_OF_DTYPE[value.dtype] if type(value) is DeviceArray else value
+        return self._element(parameter.name, value) if type(value) is DeviceArray else value
 
     def _into(
         self, outs: Sequence[Any], residents: Any, plan: Plan, values: Sequence[Any], positions: Sequence[int]
