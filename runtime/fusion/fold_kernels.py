@@ -65,6 +65,8 @@ class _Text:
         )
         self._ids = writer.positions("block_id" if form.block else "global_id", form.rank)
         self._chunk = self._ids[form.along]
+        # The scans of totals that give the carries are always inclusive.
+        self._is_exclusive = fold.recipe.exclusive and form.scans and form.is_first
 
     def _arrays(self, hint: str, types: Sequence[Type]) -> list[str]:
         return [self.writer.parameter(self.writer.fresh(hint), array_of(each)) for each in types]
@@ -107,6 +109,10 @@ class _Text:
     def _after(self, condition: str, earlier: str, later: str) -> str:
         return f"{self._both(earlier, later)} if {condition} else {later}"
 
+    def _or_identity(self, condition: str, state: str | None) -> str:
+        identity = self._fold.identity_state(self.writer)
+        return f"{state} if {condition} else {identity}" if state else identity
+
     def _tree(self, states: Sequence[str]) -> str:
         if len(states) == 1:
             return states[0]
@@ -116,7 +122,8 @@ class _Text:
     def _store(self, places: Sequence[Sequence[str]], states: Sequence[str]) -> None:
         fold, form, paths = self._fold, self._form, self._fold.state_paths
         if form.results:
-            counts = [f"{at[form.along]} + 1" if form.scans else self._count for at in places]
+            own = "" if self._is_exclusive else " + 1"
+            counts = [at[form.along] + own if form.scans else self._count for at in places]
             states = [fold.finished(self.writer, *pair) for pair in zip(states, counts, strict=True)]
             paths = fold.result_paths
         for out, path in zip(self._outs, paths, strict=True):
@@ -151,10 +158,16 @@ class _Text:
         prefixes = []
         for k, state in enumerate(states):
             total = totals[k % lanes]
-            writer.line(f"{total} = {self._after(has_begun if k < lanes else 'True', total, state)}")
             # A sum that started from the carry would lose each small term to rounding.
             whole = self._after(f"{self._chunk} > 0", carries[k % lanes], total) if carries else total
-            prefixes.append(writer.let("prefix", whole))
+            if self._is_exclusive:
+                opening = self._or_identity(f"{self._chunk} > 0", carries[k % lanes] if carries else None)
+                prefixes.append(
+                    writer.let("prefix", f"({whole}) if {has_begun} else {opening}" if k < lanes else whole)
+                )
+            writer.line(f"{total} = {self._after(has_begun if k < lanes else 'True', total, state)}")
+            if not self._is_exclusive:
+                prefixes.append(writer.let("prefix", whole))
         self._store(places, prefixes)
 
     def _run(self, run: str) -> list[list[str]]:
@@ -173,8 +186,11 @@ class _Text:
             writer.block(f"if {self._chunk} == {self._ff}.grid_size({self._form.along}) - 1"),
             writer.block(f"for {position} in range({count} * {self._form.lanes}, {self._length})"),
         ):
-            writer.line(f"{total} = {self._both(total, *self._states([self._at(position)]))}")
-            if self._form.scans:
+            (state,) = self._states([self._at(position)])
+            if self._is_exclusive:
+                self._store([self._at(position)], [total])
+            writer.line(f"{total} = {self._both(total, state)}")
+            if self._form.scans and not self._is_exclusive:
                 self._store([self._at(position)], [total])
 
     def reduce_in_block(self) -> None:
@@ -237,7 +253,8 @@ class _Text:
         writer.line(f"{ff}.barrier()")
         with writer.block(f"if {run} < {count}"):
             before = writer.let("before", f"{joined}(({first} > 0, {carry}), ({thread} > 0, {previous}))[1]")
-            self._store(
-                self._run(run), [writer.let("prefix", self._after(f"{run} > 0", before, s)) for s in states]
-            )
+            prefixes = [self._after(f"{run} > 0", before, state) for state in states]
+            if self._is_exclusive:
+                prefixes = [self._or_identity(f"{run} > 0", before), *prefixes[:-1]]
+            self._store(self._run(run), [writer.let("prefix", each) for each in prefixes])
         writer.line(f"{carry} = {joined}(({first} > 0, {carry}), ({first} < {count}, {last}))[1]")

@@ -32,6 +32,11 @@ class Recipe:
     identity: Any = None
     indexed: bool = False
     commutative: bool = False
+    exclusive: bool = False
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
 
 
 class Fold:
@@ -110,6 +115,17 @@ class Fold:
         """A variable with the state of one element."""
         result = writer.let("item", call_text(writer, self.recipe.map, values))
         return writer.let("state", self.typed_state(writer, [result + path for path in self.state_paths]))
+
+    @property
+    def identity(self) -> list[Any]:
+        """The numbers of the state of no elements."""
+        numbers = _flattened(self.recipe.identity)
+        if len(numbers) != len(self.state_types):
+            raise TypeError(f"{self.recipe.name}: the identity must have {len(self.state_types)} numbers")
+        return numbers
+
+    def identity_state(self, writer: Writer) -> str:
+        return self.typed_state(writer, [writer.outside("identity", number) for number in self.identity])
 
     def typed_state(self, writer: Writer, numbers: Sequence[str]) -> str:
         casts = (f"{writer.outside(str(t), t)}({n})" for t, n in zip(self.state_types, numbers, strict=True))

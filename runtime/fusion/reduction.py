@@ -122,10 +122,7 @@ class Reduction(Folding):
         return Plan(results, prepare, fold.watches, fold.result_paths == [""])
 
     def _of_nothing(self, fold: Fold, results: Sequence[Spec]) -> Run:
-        numbers = _flattened(self._recipe.identity)
-        if len(numbers) != len(fold.state_types):
-            raise TypeError(f"{self.__name__}: the identity must have {len(fold.state_types)} numbers")
-        pairs = zip(fold.state_types, numbers, strict=True)
+        pairs = zip(fold.state_types, fold.identity, strict=True)
         states: list[DeviceArray] = [upload(np.asarray(each(n)), results[0].device) for each, n in pairs]
         axes = [Axis(results[0].size, (0,) * (len(states) + 1) + (1,))]
         run = stages.reduce(fold, [state._spec for state in states], axes, results, 0, is_first=False)
@@ -133,7 +130,7 @@ class Reduction(Folding):
 
 
 class Scan(Folding):
-    """Call it with the map's arguments. Each result includes its own element."""
+    """Call it with the map's arguments. Each result includes its own element, unless it is `exclusive`."""
 
     def __call__(self, /, *args: Any, axis: Any = -1, out: Any = None, **named: Any) -> Any:
         axis = axis if type(axis) is int else _axis_number(self.__name__, axis)
@@ -161,10 +158,6 @@ def _axis_number(op: str, axis: Any) -> int:
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"{op}: an axis must be an integer, not {axis!r}")
     return operator.index(axis)
-
-
-def _flattened(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
 
 
 def _recipe(kind: str, name: str | None, combine: Any, map: Any, finish: Any, **options: Any) -> Recipe:
@@ -202,10 +195,18 @@ def scan(
     *,
     map: Func[..., Any] | None = None,
     finish: Func[..., Any] | None = None,
+    identity: Any = None,
     indexed: bool = False,
     commutative: bool = False,
+    exclusive: bool = False,
     name: str | None = None,
 ) -> Scan:
-    """As `reduction`, but the op gives the result for every prefix of one axis."""
-    options = {"indexed": bool(indexed), "commutative": bool(commutative)}
+    """As `reduction`, but the op gives the result for every prefix of one axis.
+
+    With `exclusive`, each prefix ends before its own element, and the first is `identity`.
+    """
+    if exclusive and identity is None:
+        raise TypeError("ff.scan: exclusive=True needs an identity, which is the first result")
+    options = {"identity": identity, "indexed": bool(indexed), "commutative": bool(commutative)}
+    options["exclusive"] = bool(exclusive)
     return Scan(_recipe("scan", name, combine, map, finish, **options), sys._getframe(1).f_globals)

@@ -1,0 +1,1 @@
+"""Ops that fold axes: totals, extremes, running totals and statistics."""
