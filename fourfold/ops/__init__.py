@@ -23,7 +23,9 @@ _FAMILIES = {
     "quantized.ggml": ("quantize", "dequantize"),
     "quantized.ggml_matmul": ("quantized_matmul",),
     "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
+    "reductions.covariance": ("cov", "corrcoef"),
     "reductions.extremes": ("max", "min", "any", "all", "argmax", "argmin"),
+    "reductions.moments": ("var", "std", "skew", "kurtosis"),
     "reductions.totals": ("sum", "mean", "prod", "cumsum", "cumprod", "exclusive_scan"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
@@ -42,7 +44,9 @@ if TYPE_CHECKING:
     from ..kernels_src.quantized.ggml import *  # noqa: F403
     from ..kernels_src.quantized.ggml_matmul import *  # noqa: F403
     from ..kernels_src.quantized.int4 import *  # noqa: F403
+    from ..kernels_src.reductions.covariance import *  # noqa: F403
     from ..kernels_src.reductions.extremes import *  # noqa: F403
+    from ..kernels_src.reductions.moments import *  # noqa: F403
     from ..kernels_src.reductions.totals import *  # noqa: F403
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])

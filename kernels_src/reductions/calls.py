@@ -59,10 +59,13 @@ def reduced_shape(shape: tuple[int, ...], axes: tuple[int, ...], keepdims: bool)
     return tuple([extent for k, extent in enumerate(shape) if k not in axes])
 
 
+def computed(dtype: Any) -> Any:
+    """The float type in which statistics of such an array are worked out."""
+    return f64 if MEAN[dtype] is f64 else f32
+
+
 def parts(array: ff.DeviceArray) -> tuple[ff.DeviceArray, ff.DeviceArray]:
-    """The real and imaginary parts, as views."""
-    pairs = array[..., None].view(f32)
-    return pairs[..., 0], pairs[..., 1]
+    return array.real, array.imag
 
 
 def finish_reduction(

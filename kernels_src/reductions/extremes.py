@@ -60,39 +60,39 @@ def index_of(best: Any) -> Any:
     return best[1]
 
 
-_MAX = ff.reduction(greater, map=element, commutative=True, name="max")
-_MIN = ff.reduction(lesser, map=element, commutative=True, name="min")
-_ANY = ff.reduction(greater, map=is_true, identity=False, commutative=True, name="any")
-_ALL = ff.reduction(lesser, map=is_true, identity=True, commutative=True, name="all")
-_ARGMAX = ff.reduction(first_greatest, map=with_index, finish=index_of, indexed=True, name="argmax")
-_ARGMIN = ff.reduction(first_least, map=with_index, finish=index_of, indexed=True, name="argmin")
+MAX = ff.reduction(greater, map=element, commutative=True, name="max")
+MIN = ff.reduction(lesser, map=element, commutative=True, name="min")
+ANY = ff.reduction(greater, map=is_true, identity=False, commutative=True, name="any")
+ALL = ff.reduction(lesser, map=is_true, identity=True, commutative=True, name="all")
+ARGMAX = ff.reduction(first_greatest, map=with_index, finish=index_of, indexed=True, name="argmax")
+ARGMIN = ff.reduction(first_least, map=with_index, finish=index_of, indexed=True, name="argmin")
 
 
 def max(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The greatest element over some axes, or all. It is NaN if any is."""
-    return reduce_real(_MAX, x, axis, keepdims, out)
+    return reduce_real(MAX, x, axis, keepdims, out)
 
 
 def min(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The least element over some axes, or all. It is NaN if any is."""
-    return reduce_real(_MIN, x, axis, keepdims, out)
+    return reduce_real(MIN, x, axis, keepdims, out)
 
 
 def any(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """Whether any element is not zero, over some axes or all."""
-    return reduce_real(_ANY, x, axis, keepdims, out, BOOL)
+    return reduce_real(ANY, x, axis, keepdims, out, BOOL)
 
 
 def all(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """Whether no element is zero, over some axes or all."""
-    return reduce_real(_ALL, x, axis, keepdims, out, BOOL)
+    return reduce_real(ALL, x, axis, keepdims, out, BOOL)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The index of the first NaN, or else of the first greatest element. With no axis, it is a flat index."""
-    return reduce_real(_ARGMAX, x, axis if axis is None else one_axis("argmax", axis), keepdims, out, i32)
+    return reduce_real(ARGMAX, x, axis if axis is None else one_axis("argmax", axis), keepdims, out, i32)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The index of the first NaN, or else of the first least element. With no axis, it is a flat index."""
-    return reduce_real(_ARGMIN, x, axis if axis is None else one_axis("argmin", axis), keepdims, out, i32)
+    return reduce_real(ARGMIN, x, axis if axis is None else one_axis("argmin", axis), keepdims, out, i32)

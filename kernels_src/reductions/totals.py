@@ -75,42 +75,42 @@ def _pair(make: Any, name: str, is_product: bool = False, **options: Any) -> tup
     )
 
 
-_SUM = _pair(ff.reduction, "sum")
-_MEAN = _pair(ff.reduction, "mean", finish=average)
-_PROD = _pair(ff.reduction, "prod", is_product=True)
-_CUMSUM = _pair(ff.scan, "cumsum")
-_CUMPROD = _pair(ff.scan, "cumprod", is_product=True)
-_EXCLUSIVE = _pair(ff.scan, "exclusive_scan", exclusive=True)
+SUMS = _pair(ff.reduction, "sum")
+MEANS = _pair(ff.reduction, "mean", finish=average)
+PRODUCTS = _pair(ff.reduction, "prod", is_product=True)
+RUNNING_SUMS = _pair(ff.scan, "cumsum")
+RUNNING_PRODUCTS = _pair(ff.scan, "cumprod", is_product=True)
+EARLIER_SUMS = _pair(ff.scan, "exclusive_scan", exclusive=True)
 
 
 def sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The sum over some axes, or all. Integers of under 32 bits are summed in 32, and sums wrap."""
-    return _reduce(_SUM, x, axis, dtype, keepdims, out)
+    return _reduce(SUMS, x, axis, dtype, keepdims, out)
 
 
 def prod(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The product over some axes, or all. Its type is that of `sum`."""
-    return _reduce(_PROD, x, axis, dtype, keepdims, out)
+    return _reduce(PRODUCTS, x, axis, dtype, keepdims, out)
 
 
 def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The mean over some axes, or all. Integers give f32, or f64 if they have 64 bits."""
-    return _reduce(_MEAN, x, axis, dtype, keepdims, out)
+    return _reduce(MEANS, x, axis, dtype, keepdims, out)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
     """The sum of each element and those before it, along an axis or else in the flattened array."""
-    return _scan(_CUMSUM, x, axis, dtype, out)
+    return _scan(RUNNING_SUMS, x, axis, dtype, out)
 
 
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
     """As `cumsum`, for products."""
-    return _scan(_CUMPROD, x, axis, dtype, out)
+    return _scan(RUNNING_PRODUCTS, x, axis, dtype, out)
 
 
 def exclusive_scan(x: Any, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> Any:
     """As `cumsum`, but each sum leaves out its own element, so the first is 0."""
-    return _scan(_EXCLUSIVE, x, axis, dtype, out)
+    return _scan(EARLIER_SUMS, x, axis, dtype, out)
 
 
 def _prepared(folds: tuple[Any, Any], x: ff.DeviceArray, dtype: Any) -> tuple[Any, tuple[Any, ...], Any]:
@@ -121,14 +121,14 @@ def _prepared(folds: tuple[Any, Any], x: ff.DeviceArray, dtype: Any) -> tuple[An
             raise TypeError(f"{op}: 'dtype' must be complex64, as 'x' is, not {dtype!r}")
         return folds[1], parts(x), COMPLEX
     check_real(op, "x", x)
-    usual, allowed = (MEAN, FLOATS) if folds is _MEAN else (TOTAL, NUMBERS)
+    usual, allowed = (MEAN, FLOATS) if folds is MEANS else (TOTAL, NUMBERS)
     to = usual[x.dtype] if dtype is None else chosen_type(op, dtype, allowed)
     return folds[0], (x, to), to.dtype
 
 
 def _reduce(folds: tuple[Any, Any], x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any) -> Any:
     is_plain = type(x) is ff.DeviceArray and out is None and dtype is None
-    if is_plain and (to := (MEAN if folds is _MEAN else TOTAL).get(x.dtype)):
+    if is_plain and (to := (MEAN if folds is MEANS else TOTAL).get(x.dtype)):
         return folds[0](x, to, axis=axis, keepdims=keepdims)
     call = ff.Operands(folds[0].__name__, x=x, out=out)
     fold, arguments, result_type = _prepared(folds, call.arrays[0], dtype)

@@ -93,13 +93,10 @@ class _Text:
             states.append(fold.mapped(writer, [" + ".join(terms) or "0"] * fold.recipe.indexed + values))
         return states
 
-    def _blank(self) -> str:
-        return self._fold.typed_state(self.writer, ["0"] * len(self._fold.state_types))
-
     def _carry(self, lane: int = 0) -> str:
         """What came before this chunk. The first gets a value that it must not use."""
         if not self._carries:
-            return self._blank()
+            return self._fold.blank_state(self.writer)
         at = self._at(f"{self._ff}.max({self._chunk} - 1, 0)", lane)
         return self._fold.state(self.writer, [subscript(array, at) for array in self._carries])
 
@@ -114,10 +111,7 @@ class _Text:
         return f"{state} if {condition} else {identity}" if state else identity
 
     def _tree(self, states: Sequence[str]) -> str:
-        if len(states) == 1:
-            return states[0]
-        half = len(states) // 2
-        return self.writer.let("part", self._both(self._tree(states[:half]), self._tree(states[half:])))
+        return self._fold.tree(self.writer, states)
 
     def _store(self, places: Sequence[Sequence[str]], states: Sequence[str]) -> None:
         fold, form, paths = self._fold, self._form, self._fold.state_paths
@@ -134,7 +128,7 @@ class _Text:
         writer, depth, lanes = self.writer, self._form.depth, range(self._form.lanes)
         start = writer.let("start", f"{self._chunk} * {self._steps} * {depth}")
         stop = writer.let("stop", f"{self._ff}.min({start} + {self._steps} * {depth}, {self._length})")
-        totals = [writer.let("total", self._blank()) for _ in lanes]
+        totals = [writer.let("total", self._fold.blank_state(self.writer)) for _ in lanes]
         carries = [writer.let("carry", self._carry(lane)) for lane in lanes if self._carries]
         step, position = writer.fresh("step"), writer.fresh("position")
         with writer.block(f"for {step} in range({self._chunk} * {self._steps}, {stop} // {depth})"):
@@ -217,10 +211,7 @@ class _Text:
         self._chunk = writer.let("chunk", f"{ff}.grid_size({self._form.along}) - 1 - {self._chunk}")
         thread = writer.let("thread", f"{ff}.thread_id()")
         count = writer.let("runs", f"{self._length} // {self._form.lanes}")
-        slots = [
-            writer.let("slots", f"{ff}.shared({writer.outside(str(t), t)}, {block})")
-            for t in self._fold.state_types
-        ]
+        slots = self._fold.slots(writer, block)
         carry, step = writer.let("carry", self._carry()), writer.fresh("step")
         with writer.block(
             f"for {step} in range({self._chunk} * {self._steps}, ({self._chunk} + 1) * {self._steps})"
@@ -243,14 +234,7 @@ class _Text:
         for k in range(1, len(states)):
             states[k] = writer.let("part", self._both(states[k - 1], states[k]))
         so_far = writer.let("so_far", f"{ff}.block_scan(({run} < {count}, {states[-1]}), {joined})[1]")
-        for array, path in zip(slots, fold.state_paths, strict=True):
-            writer.line(f"{array}[{thread}] = {so_far}{path}")
-        writer.line(f"{ff}.barrier()")
-        previous, last = (
-            writer.let(hint, fold.state(writer, [f"{array}[{slot}]" for array in slots]))
-            for hint, slot in (("previous", f"{ff}.max({thread} - 1, 0)"), ("last", "-1"))
-        )
-        writer.line(f"{ff}.barrier()")
+        previous, last = fold.previous_and_last(writer, slots, thread, so_far)
         with writer.block(f"if {run} < {count}"):
             before = writer.let("before", f"{joined}(({first} > 0, {carry}), ({thread} > 0, {previous}))[1]")
             prefixes = [self._after(f"{run} > 0", before, state) for state in states]

@@ -124,6 +124,36 @@ class Fold:
             raise TypeError(f"{self.recipe.name}: the identity must have {len(self.state_types)} numbers")
         return numbers
 
+    def tree(self, writer: Writer, states: Sequence[str]) -> str:
+        """A variable with the total of some states, taken in pairs."""
+        if len(states) == 1:
+            return states[0]
+        half = len(states) // 2
+        earlier, later = self.tree(writer, states[:half]), self.tree(writer, states[half:])
+        return writer.let("part", self.combined(writer, earlier, later))
+
+    def slots(self, writer: Writer, block: int) -> list[str]:
+        """Shared arrays with room for a state of each thread."""
+        return [
+            writer.let("slots", f"{writer.ff}.shared({writer.outside(str(each), each)}, {block})")
+            for each in self.state_types
+        ]
+
+    def previous_and_last(self, writer: Writer, slots: Sequence[str], thread: str, own: str) -> list[str]:
+        """The states of the thread before, and of the last. The first thread gets its own."""
+        for array, path in zip(slots, self.state_paths, strict=True):
+            writer.line(f"{array}[{thread}] = {own}{path}")
+        writer.line(f"{writer.ff}.barrier()")
+        states = [
+            writer.let(hint, self.state(writer, [f"{array}[{slot}]" for array in slots]))
+            for hint, slot in (("previous", f"{writer.ff}.max({thread} - 1, 0)"), ("last", "-1"))
+        ]
+        writer.line(f"{writer.ff}.barrier()")
+        return states
+
+    def blank_state(self, writer: Writer) -> str:
+        return self.typed_state(writer, ["0"] * len(self.state_types))
+
     def identity_state(self, writer: Writer) -> str:
         return self.typed_state(writer, [writer.outside("identity", number) for number in self.identity])
 

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...dsl.definitions import Func
 from ..array import DeviceArray, upload
+from ..kernel import Kernel
 from ..spec import Shape, Spec, spec_for
 from . import axes as geometry
 from . import stages
@@ -22,6 +23,7 @@ from .axes import Axis
 from .binding import Argument, are_current, binder, classify_types
 from .folding import Fold, Recipe, itself
 from .op import Dispatcher, Plan, Request, Run, dense
+from .row_kernels import Stage, row_kernel
 
 
 class Folding(abc.ABC):
@@ -30,6 +32,8 @@ class Folding(abc.ABC):
     def __init__(self, recipe: Recipe, home: dict[str, Any] | None = None) -> None:
         self._recipe, self.__name__, self.home = recipe, recipe.name, home
         self._folds: dict[Hashable, Fold] = {}
+        # For `fourfold compile`: what `kernel` and `stages` have made.
+        self.named_kernels: list[Kernel] = []
 
     def __repr__(self) -> str:
         return f"<ff.{type(self).__name__.lower()} {self.__name__}>"
@@ -49,9 +53,35 @@ class Folding(abc.ABC):
 
     def result_types(self, /, *args: Any, **named: Any) -> tuple[np.dtype[Any], ...]:
         """The dtype of each result. It takes the map's arguments, where a dtype may stand for an array."""
+        return tuple(each.dtype for each in self._fold_like(self._bind(*args, **named)).results)
+
+    def kernel(self, /, *args: Any, per_row: str | Sequence[str] = (), **named: Any) -> Kernel:
+        """A kernel that folds each row of matrices, with a block for each. Call this as `result_types`.
+
+        `per_row` names the arrays that have only one element for each row.
+        """
+        return self._row_kernel(self._bind(*args, **named), "whole", per_row)
+
+    def stages(self, /, *args: Any, per_row: str | Sequence[str] = (), **named: Any) -> tuple[Kernel, Kernel]:
+        """As `kernel`, but two kernels to launch in turn, in which several blocks share each row."""
+        values = self._bind(*args, **named)
+        return self._row_kernel(values, "first", per_row), self._row_kernel(values, "second", per_row)
+
+    def _row_kernel(self, values: Sequence[Any], stage: Stage, per_row: str | Sequence[str]) -> Kernel:
+        fold, names = self._fold_like(values), {per_row} if isinstance(per_row, str) else set(per_row)
+        arrays = {each.name for each in fold.arguments if each.kind == "each"}
+        if unknown := names - arrays:
+            raise ValueError(
+                f"{self.__name__}: 'per_row' names {min(unknown)!r}, which is no broadcast array"
+            )
+        if names == arrays:
+            raise TypeError(f"{self.__name__}: at least one argument must be a matrix, given by its type")
+        self.named_kernels.append(row_kernel(fold, isinstance(self, Scan), stage, names))
+        return self.named_kernels[-1]
+
+    def _fold_like(self, values: Sequence[Any]) -> Fold:
         parameters = self._recipe.map.source.parameters[self._recipe.indexed :]
-        fold = self._fold(classify_types(self.__name__, parameters, self._bind(*args, **named)))
-        return tuple(each.dtype for each in fold.results)
+        return self._fold(classify_types(self.__name__, parameters, values))
 
     def _fold(self, arguments: tuple[Argument, ...]) -> Fold:
         key = tuple(each.key for each in arguments)
