@@ -27,6 +27,7 @@ _FAMILIES = {
     "reductions.extremes": ("max", "min", "any", "all", "argmax", "argmin"),
     "reductions.moments": ("var", "std", "skew", "kurtosis"),
     "reductions.totals": ("sum", "mean", "prod", "cumsum", "cumprod", "exclusive_scan"),
+    "sorting.sort": ("sort", "argsort"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from ..kernels_src.reductions.extremes import *  # noqa: F403
     from ..kernels_src.reductions.moments import *  # noqa: F403
     from ..kernels_src.reductions.totals import *  # noqa: F403
+    from ..kernels_src.sorting.sort import *  # noqa: F403
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])
 
