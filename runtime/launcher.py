@@ -161,7 +161,7 @@ class Launcher(abc.ABC):
         transfer.finish()
         if plan and arrays and choices[0] != OBSERVED:
             if paired := [k for k, value in enumerate(given.values()) if value is not originals[k]]:
-                plan, arrays = _taking_complex(plan, arrays, paired)
+                plan, arrays = _taking_complex(plan, arrays, originals, paired)
             self._remember((_plain(threads), _plain(blocks), choices), instance, arrays, plan)
 
     def _remember(
@@ -183,7 +183,7 @@ class Launcher(abc.ABC):
 
 
 def _taking_complex(
-    plan: Plan, arrays: Sequence[DeviceArray], paired: Sequence[int]
+    plan: Plan, arrays: Sequence[DeviceArray], originals: Sequence[Any], paired: Sequence[int]
 ) -> tuple[Plan, list[DeviceArray]]:
     """The plan and its arrays as later calls will give them: complex, where it was made for their pairs."""
     specs = {k: arrays[k]._spec for k in paired}
@@ -191,7 +191,12 @@ def _taking_complex(
     def run(given: Sequence[DeviceArray], scalars: Sequence[Any]) -> None:
         plan([DeviceArray(a._buffer, specs[k]) if k in specs else a for k, a in enumerate(given)], scalars)
 
-    return run, [a.view(COMPLEX64)[..., 0] if k in specs else a for k, a in enumerate(arrays)]
+    # Plans are found by the identity of specs, which a view back to complex would not have.
+    later = list(arrays)
+    for k in paired:
+        own = originals[k] if type(originals[k]) is DeviceArray else try_borrow(originals[k])
+        later[k] = arrays[k].view(COMPLEX64)[..., 0] if own is None else own
+    return run, later
 
 
 def _plain(extents: Any) -> Hashable:

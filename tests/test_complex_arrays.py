@@ -65,6 +65,15 @@ def test_a_kernel_takes_complex_as_vec2(device):
     assert_array_equal(host, Z * [1, 1j, 1, 1])
 
 
+def test_a_second_launch_finds_its_plan(monkeypatch):
+    z = ff.zeros(5, np.complex64, "interpreter")
+    z[...] = 1
+    times_i(z, threads=5)
+    monkeypatch.setattr(times_i, "_first_call", None)
+    times_i(z, threads=5)
+    assert_array_equal(z.numpy(), -1)
+
+
 def test_other_kernels_refuse_it():
     with ff.device("interpreter"):
         z = ff.asarray(Z[0])
