@@ -64,6 +64,11 @@ FORMS = [
     (unroll, "for j in unroll(4, 0, -2) { a[j] = j }", "a[4] = 4; a[2] = 2"),
     (unroll, "for j in unroll(0, 2, 1) { if a[j] > 0 { break } }", None),
     (
+        unroll,
+        "for j in unroll(0, 2, 1) { if j >= n { continue }; a[j] = j }",
+        "if 0 < n { a[0] = 0 }; if 1 < n { a[1] = 1 }",
+    ),
+    (
         functools.partial(resolve_debug, keep_assertions=False),
         'debug { fail(ValueError, "no") }; a[0] = 1',
         "a[0] = 1",
