@@ -31,7 +31,7 @@ _FAMILIES = {
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
-_NAMESPACES: tuple[str, ...] = ()
+_NAMESPACES: tuple[str, ...] = ("fft",)
 
 if TYPE_CHECKING:
     from ..kernels_src.attention.forward import *  # noqa: F403
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from ..kernels_src.reductions.moments import *  # noqa: F403
     from ..kernels_src.reductions.totals import *  # noqa: F403
     from ..kernels_src.sorting.sort import *  # noqa: F403
+    from . import fft as fft
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])
 
