@@ -237,9 +237,14 @@ def _unexported_ops(contents: Sequence[Contents]) -> list[str]:
     exported = {definition.source for each in contents for definition in each.definitions}
     warnings = []
     for path, name, op in ((each.file.path, *item) for each in contents for item in each.fused.items()):
+        if not exported.isdisjoint(kernel.definition.source for kernel in op.named_kernels):
+            continue
         if not isinstance(op, Elementwise):
-            warnings.append(f"{shown(path)}: '{name}' picks its kernels for each call, so it is not exported")
-        elif exported.isdisjoint(kernel.definition.source for kernel in op.named_kernels):
+            warnings.append(
+                f"{shown(path)}: '{name}' has no named kernel, so it is not exported\n"
+                f"hint: name one that folds rows, as in {name}_f32 = {name}.kernel(ff.f32)"
+            )
+        else:
             warnings.append(
                 f"{shown(path)}:{op.source.node.lineno}: '{name}' leaves a type or constant open, so it is "
                 "not exported\n"
