@@ -24,7 +24,7 @@ def check_dtype(op: str, name: str, array: ff.DeviceArray | None, allowed: Colle
     if array is None:
         raise TypeError(f"{op}: '{name}' must be an array, not None")
     if array.dtype not in allowed:
-        wanted = " or ".join(_NAMES[dtype] for dtype in allowed)
+        wanted = " or ".join(_NAMES.get(dtype, str(dtype)) for dtype in allowed)
         raise TypeError(f"{op}: '{name}' must hold {wanted}, not {_NAMES.get(array.dtype, array.dtype)}")
 
 
