@@ -159,8 +159,9 @@ def count_digits(
         histogram[start + ff.thread_id()] = 0
     ff.barrier()
     for item in ff.unroll(range(ITEMS)):
-        if first + place_of(item, ITEMS) < x.shape[1]:
-            ff.atomic_add(histogram, digit_of(items[item], Order(sign, infinity, flip), shift), 1)
+        digit = digit_of(key_of(items[item], Order(sign, infinity, flip)), shift)
+        if place_of(item, ITEMS) < x.shape[1] - first:
+            ff.atomic_add(histogram, digit, 1)
     ff.barrier()
     for start in ff.unroll(range(0, DIGITS, BLOCK)):
         counts[row, tile, start + ff.thread_id()] = histogram[start + ff.thread_id()]
@@ -216,6 +217,18 @@ def find_targets(starts: Array[i32], row: i32, tile: i32, targets: Array[i32]) -
         start += totals[k]
 
 
+@ff.func
+def staged_targets(staged: Array[u32], targets: Array[i32], order: Order, shift: i32) -> Any:
+    """This thread's share of a whole sorted tile, and the columns that it goes to."""
+    bits: Any = ()
+    cols: Any = ()
+    for start in ff.unroll(range(0, len(staged), ff.block_size())):
+        place = start + ff.thread_id()
+        bits = (*bits, staged[place])
+        cols = (*cols, targets[digit_of(key_of(bits[-1], order), shift)] + place)
+    return bits, cols
+
+
 @ff.kernel(block="BLOCK")
 def scatter_digits(
     x: Array[T],
@@ -250,12 +263,18 @@ def scatter_digits(
         targets[own_digit(k)] -= counters[own_digit(k)]
     ff.barrier()
     # Neighbours in the sorted tile mostly share a digit, so they write to neighbouring columns.
-    for item in ff.unroll(range(ITEMS)):
-        place = item * BLOCK + ff.thread_id()
-        if place < length:
-            col = targets[digit_of(staged[place], order, shift)] + place
-            if writes_out:
-                store_bits(out, row, col, staged[place])
+    if length >= BLOCK * ITEMS:
+        bits, cols = staged_targets(staged, targets, order, shift)
+        if writes_out:
+            for item in ff.unroll(range(ITEMS)):
+                store_bits(out, row, cols[item], bits[item])
+        if PAIRS:
+            for item in ff.unroll(range(ITEMS)):
+                out_indices[row, cols[item]] = staged_indices[item * BLOCK + ff.thread_id()]
+    else:
+        for place in range(ff.thread_id(), length, BLOCK):
+            col = targets[digit_of(key_of(staged[place], order), shift)] + place
+            store_bits(out, row, col, staged[place])
             if PAIRS:
                 out_indices[row, col] = staged_indices[place]
 

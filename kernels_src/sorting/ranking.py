@@ -25,8 +25,8 @@ def place_of(item: i32, ITEMS: Const[int]) -> i32:
 
 
 @ff.func
-def digit_of(bits: u32, order: Order, shift: i32) -> i32:
-    return i32((key_of(bits, order) >> u32(shift & 31)) & (DIGITS - 1))
+def digit_of(key: u32, shift: i32) -> i32:
+    return i32((key >> u32(shift & 31)) & (DIGITS - 1))
 
 
 @ff.func
@@ -39,19 +39,23 @@ def load_items(x: Array[T], row: i32, first: i32, ITEMS: Const[int]) -> Any:
 
 
 @ff.func
-def count_by_votes(digit: i32, counters: Array[i32]) -> i32:
-    """How many earlier elements of the team have this digit. The team is a subgroup."""
-    lane = ff.thread_id() % TEAM
+def count_by_votes(key: u32, shift: i32, previous: i32, counters: Array[i32]) -> i32:
+    """How many earlier elements of the team have the same digit. The team is a subgroup."""
+    lane, digit = ff.thread_id() % TEAM, digit_of(key, shift)
     peers = ~u32(0)
     for bit in ff.unroll(range(DIGIT_BITS)):
-        is_set = digit & (1 << bit) != 0
-        peers &= u32(ff.subgroup_ballot(is_set)) ^ (u32(0) if is_set else ~u32(0))
+        # Testing the digit's own bits would cost three more instructions for each on NVIDIA's compiler.
+        is_set = key & (u32(1 << bit) << u32(shift & 31)) != 0
+        votes: Any = ff.subgroup_ballot(is_set)
+        peers = peers & votes if is_set else peers & ~votes
     below = ff.popcount(peers & ((u32(1) << u32(lane)) - 1))
     last = TEAM - 1 - ff.clz(peers)
     earlier = 0
     if lane == last:
-        earlier = ff.atomic_add(counters, ff.thread_id() // TEAM * DIGITS + digit, below + 1)
-    # No lane passes this until the additions have returned, so those of the next round come after them.
+        # `previous >> 31` is 0. It makes this addition wait for the last round's result, so rounds keep their
+        # order. It also makes the compiler finish that result now, instead of keeping its parts in registers.
+        count = below + 1 + (previous >> 31)
+        earlier = ff.atomic_add(counters, ff.thread_id() // TEAM * DIGITS + digit, count)
     return ff.subgroup_shuffle(earlier, last) + below
 
 
@@ -92,9 +96,13 @@ def count_in_teams(
     ff.barrier()
     ranked: Any = ()
     for item in ff.unroll(range(len(items))):
-        digit = digit_of(items[item], order, shift) if place_of(item, len(items)) < length else DIGITS - 1
-        rank = count_by_votes(digit, counters) if VOTES else count_by_masks(digit, counters, masks)
-        ranked = (*ranked, rank << DIGIT_BITS | digit)
+        key = key_of(items[item], order) | (u32(0) if place_of(item, len(items)) < length else ~u32(0))
+        digit = digit_of(key, shift)
+        if VOTES:
+            rank = count_by_votes(key, shift, ranked[-1] if item else 0, counters)
+        else:
+            rank = count_by_masks(digit, counters, masks)
+        ranked = (*ranked, (rank << DIGIT_BITS) + digit)
     return ranked
 
 
