@@ -1,6 +1,6 @@
 """The public language and runtime, for code below the top layer: the op library imports this as `ff`.
 
-`Operands` and `broadcast_to` are for that library alone.
+What `fourfold` itself does not export, such as `Operands` and `Ufunc`, is for that library alone.
 """
 
 from builtins import bool as bool
@@ -16,6 +16,7 @@ from .dsl.types import vector as vector
 from .runtime import copying as _copying  # noqa: F401  (it gives device arrays their copy)
 from .runtime.array import DeviceArray as DeviceArray
 from .runtime.array import broadcast_to as broadcast_to
+from .runtime.array import element_dtype as element_dtype
 from .runtime.array import empty as empty
 from .runtime.array import zeros as zeros
 from .runtime.discovery import device as device
@@ -27,6 +28,8 @@ from .runtime.fusion.elementwise import Elementwise as Elementwise
 from .runtime.fusion.elementwise import elementwise as elementwise
 from .runtime.fusion.reduction import reduction as reduction
 from .runtime.fusion.reduction import scan as scan
+from .runtime.fusion.ufunc import Loop as Loop
+from .runtime.fusion.ufunc import Ufunc as Ufunc
 from .runtime.graphs import capture as capture
 from .runtime.groups import DeviceGroup as DeviceGroup
 from .runtime.interop import asarray as asarray

@@ -193,6 +193,11 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
         ):
             return value
         value, device = value.numpy(), device or value.device
+    return upload(host_array(value, dtype), find_device(device))
+
+
+def host_array(value: Any, dtype: Any = None) -> NDArray[Any]:
+    """What `asarray` uploads."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a device array has no mask; pass `value.filled(...)`")
     if isinstance(value, np.ndarray | np.generic):
@@ -203,6 +208,4 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
         if dtype is not None or host.dtype.kind in "fiuc":
             plain = {"f": float, "c": complex}.get(host.dtype.kind, int)
             host = np.asarray(value, element_dtype(plain if dtype is None else dtype))
-    return upload(
-        host if dtype is None else host.astype(element_dtype(dtype), copy=False), find_device(device)
-    )
+    return host if dtype is None else host.astype(element_dtype(dtype), copy=False)

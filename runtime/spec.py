@@ -22,6 +22,13 @@ COMPLEX64: np.dtype[Any] = np.dtype(np.complex64)
 DTYPE_NAMES = {dtype: str(scalar) for dtype, scalar in TYPE_OF_DTYPE.items()} | {COMPLEX64: "complex64"}
 
 
+def can_assign(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """NumPy's "same_kind" rule, with bf16 as a float like the others."""
+    kinds = [TYPE_OF_DTYPE[each].kind if each != COMPLEX64 else "complex" for each in (source, target)]
+    order = ("bool", "unsigned", "signed", "float", "complex")
+    return order.index(kinds[0]) <= order.index(kinds[1])
+
+
 class Spec:
     """All that a launch needs to know of an array, but for where its buffer is.
 

@@ -109,7 +109,7 @@ def test_python_numbers_are_32_bits_wide(device):
     for too_large in (2**31, 2**63):
         with pytest.raises(OverflowError):
             ff.asarray([too_large])
-    for unfit in (["a"], [1j], np.ma.array([1.0])):
+    for unfit in (["a"], np.array([1j]), np.ma.array([1.0])):
         with pytest.raises(TypeError):
             ff.asarray(unfit)
 

@@ -12,7 +12,7 @@ from .. import ir
 from ..build import literal
 from ..errors import CompileError
 from ..limits import MAX_EXPANSION
-from ..types import TYPE_OF_DTYPE, Type, Vector, is_struct, vector
+from ..types import BOOL, TYPE_OF_DTYPE, Type, Vector, is_struct, vector
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,8 @@ def leaf_types(type: ValueType) -> list[Type]:
 
 def spelling_of(type: ValueType) -> object:
     """What a kernel would write for this type, where there is a way."""
+    if type is BOOL:
+        return bool
     if isinstance(type, GroupType) and type.kind is Vector:
         return vector(type.items[0], len(type.items))
     return type.kind if isinstance(type, GroupType) and is_struct(type.kind) else type

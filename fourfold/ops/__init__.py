@@ -11,6 +11,20 @@ _FAMILIES = {
         "flash_attention_causal",
     ),
     "convolution.forward": ("conv2d", "conv2d_nhwc"),
+    "elementwise.arithmetic": (
+        *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "arctan2"),
+        *("fma", "add_mul", "affine"),
+    ),
+    "elementwise.casts": ("astype", "conj", "real", "imag", "angle", "complex"),
+    "elementwise.logic": (
+        *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "where", "clip"),
+        *("logical_and", "logical_or", "logical_xor", "logical_not"),
+    ),
+    "elementwise.unary": (
+        *("negative", "abs", "sign", "sqrt", "rsqrt", "square", "cbrt", "reciprocal", "exp", "exp2", "expm1"),
+        *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh"),
+        *("tanh", "arcsinh", "arccosh", "arctanh", "floor", "ceil", "trunc", "round", "isnan", "isinf"),
+    ),
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
     "matmul.grouped": ("grouped_gemm_m", "grouped_linear_m"),
     "matmul.products": (
@@ -36,7 +50,11 @@ _NAMESPACES: tuple[str, ...] = ("fft",)
 if TYPE_CHECKING:
     from ..kernels_src.attention.forward import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
+    from ..kernels_src.elementwise.arithmetic import *  # noqa: F403
+    from ..kernels_src.elementwise.casts import *  # noqa: F403
     from ..kernels_src.elementwise.inplace import *  # noqa: F403
+    from ..kernels_src.elementwise.logic import *  # noqa: F403
+    from ..kernels_src.elementwise.unary import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
     from ..kernels_src.matmul.transposition import *  # noqa: F403

@@ -28,10 +28,9 @@ from .binding import (
     paths_of,
     stored_types,
 )
-from .op import Dispatcher, Plan, Request, Run, dense, kernel_inputs, viewed
+from .launches import AxesOfEach, Launch, arrange
+from .op import Dispatcher, Plan, Request, Run, dense
 from .writer import Writer, subscript
-
-AxesOfEach = tuple[tuple[int, ...], ...]
 
 
 class Typed:
@@ -163,17 +162,18 @@ class Elementwise(Func[..., Any]):
         shape = geometry.common_shape(self.__name__, shapes | {"out": next(iter(request.out_shapes), ())})
 
         def prepare(results: Sequence[Spec]) -> Run:
-            every = [*specs, *results]
-            in_memory_order = sorted(geometry.axes_of(shape, every), key=lambda axis: -abs(axis.strides[-1]))
-            single = geometry.Axis(1, (0,) * len(specs) + (1,) * len(results))
-            axes = geometry.merged(in_memory_order) or [single]
-            geometry.check_rank(self.__name__, len(axes))
-            views = [geometry.view_along(spec, axes, k) for k, spec in enumerate(every)]
-            axes_of_each = tuple(geometry.varying(axes, k) for k in range(len(specs)))
-            kernel = typed.kernel(len(axes), axes_of_each, tuple(TYPE_OF_DTYPE[r.dtype] for r in results))
-            launch, inputs, outs = kernel._call, kernel_inputs(typed.arguments, views), views[len(specs) :]
-            threads = tuple(axis.extent for axis in axes) if len(axes) > 1 else axes[0].extent
-            return lambda values, arrays: launch(*inputs(values), *map(viewed, arrays, outs), threads=threads)
+            arranged, launch = arrange(self.__name__, shape, specs, results), Launch()
+            views = iter(arranged.views)
+            for k, each in enumerate(typed.arguments):
+                if each.kind == "each":
+                    launch.array(k, request.specs[each.name], next(views))
+                elif each.kind != "const":
+                    launch.value(k)
+            for k, spec in enumerate(results):
+                launch.array(k, spec, next(views), is_result=True)
+            stored = tuple(TYPE_OF_DTYPE[spec.dtype] for spec in results)
+            kernel = typed.kernel(len(arranged.extents), arranged.axes_of_each, stored)
+            return launch.of(kernel, arranged.extents)
 
         results = tuple(dense(request.device, each, shape) for each in typed.results)
         return Plan(results, prepare, typed.watches, typed.paths == [""], in_place=True)

@@ -85,8 +85,9 @@ class Dispatcher:
     """Runs an op's calls. It makes one plan for each set of specs, scalar types, constants and options."""
 
     def __init__(
-        self, name: str, parameters: Sequence[Parameter], make_plan: Callable[[Request], Plan]
+        self, name: str, parameters: Sequence[Parameter], make_plan: Callable[[Request], Plan] | None
     ) -> None:
+        """A subclass with a `_new_plan` of its own needs no `make_plan`."""
         self._name, self._parameters, self._make_plan = name, parameters, make_plan
         self._constants = [k for k, parameter in enumerate(parameters) if parameter.kind == "const"]
         self._variables = [k for k, parameter in enumerate(parameters) if parameter.kind != "const"]
@@ -169,13 +170,16 @@ class Dispatcher:
         key = self._key(values, options), device, shapes
         found = self._plans.get(key)
         if found is None or not are_current(found[0].watches):
-            pairs = list(zip(self._parameters, values, strict=True))
-            arguments = classify(self._name, self._parameters, [self._stand_in(*pair) for pair in pairs])
-            specs = {a.name: v._spec for a, v in zip(arguments, values, strict=True) if a.kind == "each"}
-            plan = self._make_plan(Request(device, arguments, specs, options, shapes))
             runs: dict[Hashable, Run] = {}
-            found = _kept(self._plans, key, (plan, runs))
+            found = _kept(self._plans, key, (self._new_plan(device, values, options, shapes), runs))
         return found
+
+    def _new_plan(self, device: Device, values: Sequence[Any], options: Any, outs: tuple[Shape, ...]) -> Plan:
+        assert self._make_plan is not None
+        pairs = list(zip(self._parameters, values, strict=True))
+        arguments = classify(self._name, self._parameters, [self._stand_in(*pair) for pair in pairs])
+        specs = {a.name: v._spec for a, v in zip(arguments, values, strict=True) if a.kind == "each"}
+        return self._make_plan(Request(device, arguments, specs, options, outs))
 
     def _stand_in(self, parameter: Parameter, value: Any) -> Any:
         if parameter.kind == "const":

@@ -245,3 +245,13 @@ def test_an_insertion_sort_in_a_local_array(device):
     expected = np.sort(rows)
     run(rows, threads=333)
     check_rows(rows, expected)
+
+
+def test_the_type_of_a_bool_is_bool():
+    @ff.kernel
+    def types(flags: Array[bool]):
+        flags[0] = type(flags[1]) is bool and flags.dtype is bool and type(1) is not bool
+
+    with ff.device("interpreter"):
+        types(flags := np.zeros(2, bool), threads=1)
+    assert flags[0]
