@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import numbers
+import os
+import sys
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..dsl.types import Type, as_type
+from ..dsl.types import U32, Type, as_type
+from . import steps
 
 
 class Scalar:
@@ -53,6 +56,33 @@ def scalar(dtype: Any, value: Any = 0) -> Scalar:
     if (found := as_type(dtype)) is None:
         raise TypeError(f"ff.scalar takes a type such as ff.i32 or ff.f32, not {dtype!r}")
     return _class_of(found)(value)
+
+
+class _FreshWord(Scalar):
+    """It has a new value whenever it is read, and so at each replay."""
+
+    _type = U32
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> int:
+        if name != "_value":
+            raise AttributeError(name)
+        return int.from_bytes(os.urandom(4))
+
+
+def fresh_words(op: str, name: str, count: int) -> tuple[Any, ...]:
+    """Random `u32` arguments for a kernel, in place of the seed `name`. A graph draws them at each replay."""
+    if steps.observers and steps.recorder.get():
+        return tuple(_FreshWord() for _ in range(count))
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda and cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{op}: a PyTorch graph would repeat the same draws at each replay; "
+            f"give '{name}' to accept that, or record it with ff.capture()"
+        )
+    return tuple(memoryview(os.urandom(4 * count)).cast("I"))
 
 
 def scalars_in(value: Any) -> list[Scalar]:
