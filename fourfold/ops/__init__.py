@@ -11,6 +11,8 @@ _FAMILIES = {
         "flash_attention_causal",
     ),
     "convolution.forward": ("conv2d", "conv2d_nhwc"),
+    "distances.condensed": ("squareform",),
+    "distances.pairs": ("cdist", "pdist"),
     "elementwise.arithmetic": (
         *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "arctan2"),
         *("fma", "add_mul", "affine"),
@@ -50,6 +52,8 @@ _NAMESPACES: tuple[str, ...] = ("fft",)
 if TYPE_CHECKING:
     from ..kernels_src.attention.forward import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
+    from ..kernels_src.distances.condensed import *  # noqa: F403
+    from ..kernels_src.distances.pairs import *  # noqa: F403
     from ..kernels_src.elementwise.arithmetic import *  # noqa: F403
     from ..kernels_src.elementwise.casts import *  # noqa: F403
     from ..kernels_src.elementwise.inplace import *  # noqa: F403
