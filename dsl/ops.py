@@ -112,6 +112,9 @@ def _trailing_zeros(value: Any) -> Any:
 
 
 def _high_product(a: Any, b: Any) -> Any:
+    if a.dtype.itemsize == 4:
+        wide = f"{a.dtype.kind}8"
+        return (a.astype(wide) * b.astype(wide)) >> 32
     exact = np.asarray(a).astype(object) * np.asarray(b).astype(object)
     return np.asarray(exact >> (8 * a.dtype.itemsize), dtype=object)
 
