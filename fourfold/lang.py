@@ -38,5 +38,6 @@ from .runtime.kernel import kernel as kernel
 from .runtime.operands import Operands as Operands
 from .runtime.profiling import profile as profile
 from .runtime.scalars import Scalar as Scalar
+from .runtime.scalars import fresh_words as fresh_words
 from .runtime.scalars import scalar as scalar
 from .runtime.tuning import autotune as autotune
