@@ -250,7 +250,7 @@ def test_an_insertion_sort_in_a_local_array(device):
 def test_the_type_of_a_bool_is_bool():
     @ff.kernel
     def types(flags: Array[bool]):
-        flags[0] = type(flags[1]) is bool and flags.dtype is bool and type(1) is not bool
+        flags[0] = type(flags[1]) is bool and flags.dtype is bool and type(flags[1] + 1) is not bool
 
     with ff.device("interpreter"):
         types(flags := np.zeros(2, bool), threads=1)
