@@ -17,7 +17,7 @@ __all__ = ["fftfreq", "fftshift", "ifftshift", "rfftfreq"]
 
 @ff.kernel
 def bin_frequencies(out: Array[f32], first_negative: i32, step: f32) -> None:
-    """Multiples of `step`, which count back from the end from `first_negative` on. Launch a thread for each."""
+    """Multiples of `step`, which wrap round at `first_negative`. Launch a thread for each."""
     k = ff.global_id()
     out[k] = f32(k if k < first_negative else k - len(out)) * step
 

@@ -130,7 +130,7 @@ def transform(
     if _split(n, *_layout(source.array)[1:]):
         _run(call, source, target, n, (sign, scale, sign * scale), filled)
         return
-    # The tables are made anew each time: a kept one would not be ready if a graph had only recorded its kernels.
+    # No table is kept, as it would be unfilled if a graph had only recorded the kernels that make it.
     size = 1 << (2 * n - 2).bit_length()
     work = _scratch(call, source.array, size)
     chirp, response = call.empty((1, size), COMPLEX), call.empty((1, size), COMPLEX)

@@ -38,7 +38,7 @@ class Form(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The lines in all and in a signal, the product of earlier passes' lengths, and the length of the input."""
+    """The lines in all and in a signal, the product of earlier passes' lengths, and the input's length."""
 
     lines: int
     spacing: int

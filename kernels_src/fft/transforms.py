@@ -26,7 +26,7 @@ _NORMS = {None: (0, 1), "backward": (0, 1), "ortho": (0.5, 0.5), "forward": (1, 
 
 
 def _as_signals(array: ff.DeviceArray, axis: int) -> ff.DeviceArray:
-    """The array with `axis` as axis 1, and a third axis only if needed: a view if it can be, or else a copy."""
+    """The array with `axis` as axis 1, and a third axis only if needed: a view, or else a copy."""
     shape = array.shape
     rows, columns = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     wanted = (rows, shape[axis], columns) if columns > 1 else (rows, shape[axis])

@@ -20,7 +20,7 @@ def signal(shape, seed=0):
 
 
 def assert_near(found, expected, bound=4e-7):
-    """`bound` is on the error's root mean square, over that of the result. pocketfft in f32 needs half of it."""
+    """`bound` is on the error's root mean square, over that of the result."""
     found = np.asarray(found)
     assert found.dtype == (np.complex64 if np.iscomplexobj(expected) else np.float32)
     assert found.shape == expected.shape
@@ -150,7 +150,7 @@ def test_plans_at_the_limits_of_gpus(device, limit, shape, budget):
     check("fft", signal(shape))
 
 
-@in_depth
+@pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
 def test_error_at_four_million_points(device):
     x = signal(2**22)
     assert_near(fft.fft(x), np.fft.fft(x.astype(complex)), 2.5e-7)
@@ -240,8 +240,9 @@ def test_the_checker_finds_nothing(device, limit, monkeypatch):
 @pytest.mark.parametrize("budget", [HOPPER, BROWSER, plans.Budget(128, 16384), plans.Budget(1024, 48 * 1024)])
 def test_plans_keep_to_their_budget(budget):
     draws = np.random.default_rng(0).integers([14, 5, 4, 3, 2, 2], size=(40, 6))
-    for n in [*(np.array([2, 3, 5, 7, 11, 13]) ** draws).prod(axis=1).tolist(), 2**29, 13**7]:
-        for across in (False, True)[: 2 * (n <= 2**29)]:
+    smooth = (np.array([2, 3, 5, 7, 11, 13]) ** draws).prod(axis=1)
+    for n in [*smooth[smooth < 2**29].tolist(), 2**29, 13**7]:
+        for across in (False, True):
             lengths = plans.split(n, across, budget)
             assert np.prod(lengths) == n
             tile = plans.tile_for(lengths[0], across or len(lengths) > 1, across, len(lengths) == 1, budget)
@@ -251,7 +252,7 @@ def test_plans_keep_to_their_budget(budget):
 
 
 @pytest.mark.parametrize(
-    "form", [(4096, False, False), (1024, False, False), (256, True, False), (128, True, True)], ids=str
+    "form", [(4096, False, False), (1024, False, False), (256, True, True), (128, True, True)], ids=str
 )
 def test_powers_of_two_have_no_bank_conflicts(form):
     tile = plans.tile_for(*form, False, HOPPER)
