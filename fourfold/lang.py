@@ -14,6 +14,7 @@ from .dsl.types import Array as Array
 from .dsl.types import Const as Const
 from .dsl.types import vector as vector
 from .runtime import copying as _copying  # noqa: F401  (it gives device arrays their copy)
+from .runtime import views as views
 from .runtime.array import DeviceArray as DeviceArray
 from .runtime.array import broadcast_to as broadcast_to
 from .runtime.array import element_dtype as element_dtype
@@ -40,4 +41,5 @@ from .runtime.profiling import profile as profile
 from .runtime.scalars import Scalar as Scalar
 from .runtime.scalars import fresh_words as fresh_words
 from .runtime.scalars import scalar as scalar
+from .runtime.steps import recording as recording
 from .runtime.tuning import autotune as autotune
