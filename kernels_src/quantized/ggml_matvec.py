@@ -60,7 +60,9 @@ def to_digits(x: Any, item: i32, block: i32, digits: Any, FORMAT: Const[str]) ->
     for word in ff.unroll(range(8)):
         for k in ff.unroll(range(4)):
             AT = 4 * word + k
-            value = values[AT // BYTES * BYTES + (AT + 2) % BYTES] if is_turned(block, FORMAT) else values[AT]
+            # Both are read first, so that the choice is no branch.
+            turned, plain = values[AT // BYTES * BYTES + (AT + 2) % BYTES], values[AT]
+            value = turned if is_turned(block, FORMAT) else plain
             bits[k] = ff.bitcast(value * inverse + _ROUNDER, u32)
         even, odd = bits[0] & 0xFFFF | bits[2] << 16, bits[1] & 0xFFFF | bits[3] << 16
         top = bits[0] >> 16 & 0xFF | bits[2] & 0xFF0000 | (bits[1] >> 16 & 0xFF | bits[3] & 0xFF0000) << 8

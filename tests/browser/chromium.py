@@ -9,6 +9,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -68,6 +69,7 @@ class _Browser:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                process_group=0,
             )
         self._lock, self._numbers, self._unread = threading.Lock(), itertools.count(1), bytearray()
         atexit.register(self._close)
@@ -84,6 +86,8 @@ class _Browser:
         while (end := self._unread.find(0, searched)) < 0:
             searched = len(self._unread)
             if not select.select([pipe], [], [], _PATIENCE_SECONDS)[0] or not (more := os.read(pipe, 2**20)):
+                # It would keep a core busy, and each later test would wait for it in vain.
+                os.killpg(self._process.pid, signal.SIGKILL)
                 raise BrowserError(f"Chromium does not answer:\n{self._log.read_text()[-2000:]}")
             self._unread += more
         message = json.loads(self._unread[:end])
