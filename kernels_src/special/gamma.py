@@ -1,0 +1,185 @@
+"""The gamma function and its near relations."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from fourfold import lang as ff
+from fourfold.lang import f32
+
+from .coefficients import DIGAMMA, DIGAMMA_FAR, DIGAMMA_ROOT, LOG_GAMMA_1, LOG_GAMMA_2, STIRLING
+from .numerics import (
+    Real,
+    T,
+    by_width,
+    cos_pi,
+    entry,
+    is_pole,
+    is_whole,
+    modulo_two,
+    polynomial,
+    real,
+    sin_pi,
+)
+
+__all__ = ["beta", "digamma", "gamma", "gammaln"]
+
+
+@ff.func
+def log_factorial(x: Real) -> Real:
+    """log(gamma(1 + x)), for x from -1/2 to 3."""
+    if x < 0.5:
+        return x * polynomial(x, LOG_GAMMA_1)
+    return _log_gamma_near_two(x - 1.0)
+
+
+@ff.func
+def _log_gamma_near_two(offset: Real) -> Real:
+    return offset * polynomial(offset, LOG_GAMMA_2)
+
+
+@ff.func
+def _stirling_rest(x: Real) -> Real:
+    """What Stirling's formula leaves out of log(gamma(x)), for x from 3."""
+    inverse = 1.0 / x
+    return inverse * polynomial(inverse * inverse, STIRLING)
+
+
+@ff.func
+def scaled_factorial(x: Real) -> Real:
+    """gamma(1 + x) (e / x)^x, for x above 0. It goes from 1 to sqrt(2 pi x), so it never overflows."""
+    if x < 3.0:
+        return ff.exp(log_factorial(x) + x * (1.0 - ff.log(x)))
+    return math.sqrt(math.tau) * ff.sqrt(x) * ff.exp(_stirling_rest(x))
+
+
+@ff.func
+def log_ratio(a: Real, b: Real) -> Real:
+    """log(a / b) for positive numbers, whose quotient may be out of range."""
+    ratio = a / b
+    return ff.log(ratio) if 2.0**-120 < ratio < 2.0**120 else ff.log(a) - ff.log(b)
+
+
+@ff.func
+def log_share(a: Real, b: Real) -> Real:
+    """log(a / (a + b)), for positive numbers."""
+    return -ff.log1p(b / a) if b < a else log_ratio(a, a + b)
+
+
+@ff.elementwise
+def gammaln(x: Any) -> Any:
+    """log |gamma(x)|"""
+    x = real(x)
+    size = abs(x)
+    if not ff.isfinite(x):
+        return x
+    if is_pole(x):
+        return math.inf
+    if size < 0.5:
+        return log_factorial(x) - ff.log(size)
+    if size < 4.0:
+        result = log_factorial(size - 1.0)
+    else:
+        result = (size - 0.5) * (ff.log(size) - 1.0) + (math.log(math.tau) / 2 - 0.5 + _stirling_rest(size))
+    if x < 0.0:
+        return -ff.log(abs(x * sin_pi(x)) * (1 / math.pi)) - result
+    return result
+
+
+@ff.elementwise
+def gamma(x: Any) -> Any:
+    """The gamma function: gamma(n + 1) = n!"""
+    x = real(x)
+    if ff.isnan(x) or (x < 0.0 and is_whole(x)):
+        return math.nan
+    if x == 0.0 or x > by_width(x, 35.0401, 171.6244):
+        return ff.copysign(math.inf, x)
+    if x < by_width(x, -42.0, -184.0):
+        return ff.copysign(0.0, sin_pi(x))
+    # The recurrence's factors are exact, so it loses less than Stirling's formula, and gives factorials.
+    whole = ff.round(x)
+    near_two = ff.exp(_log_gamma_near_two(x - whole))
+    if whole >= 2.0:
+        for k in range(int(whole) - 2, 0, -1):
+            near_two *= x - k
+        return near_two
+    # Far to the left, the divisor overflows before the result underflows.
+    scale = type(x)(2.0**-100 if x < -30.0 else 1.0)
+    divisor = scale
+    for k in range(2 - int(whole)):
+        divisor *= x + k
+    return near_two / divisor * scale
+
+
+@ff.elementwise
+def digamma(x: Any) -> Any:
+    """The derivative of gammaln."""
+    x = real(x)
+    if x == 0.0 and not ff.isnan(x):
+        return ff.copysign(math.inf, -ff.copysign(1.0, x))
+    if ff.isnan(x) or is_pole(x):
+        return math.nan
+    if ff.isinf(x):
+        return x
+    shifted, rest = x, type(x)(0.0)
+    if x < 0.0:
+        shifted, rest = 1.0 - x, math.pi * cos_pi(x) / sin_pi(x)
+    elif x < 1.0:
+        shifted, rest = 1.0 + x, 1.0 / x
+    inverse = 1.0 / shifted
+    if shifted < 4.0:
+        head, tail = entry(x, DIGAMMA_ROOT)
+        return (shifted - head - tail) * polynomial(shifted, DIGAMMA) * inverse - rest
+    return ff.log(shifted) - inverse * (0.5 + inverse * polynomial(inverse * inverse, DIGAMMA_FAR)) - rest
+
+
+@ff.func
+def _beta_parts(a: Real, b: Real) -> tuple[Real, Real]:
+    """For positive numbers, a factor and a power: beta(a, b) = factor exp(power)."""
+    small, large = ff.fmin(a, b), ff.fmax(a, b)
+    share = small / large
+    growth = scaled_factorial(large) / scaled_factorial(large + small)
+    # large log1p(share), where the share may have underflowed.
+    decay = large * ff.log1p(share) if share > 2.0**-60 else small
+    return (1.0 + share) * growth * (scaled_factorial(small) / small), small * log_share(small, large) - decay
+
+
+@ff.elementwise
+def beta(a: T, b: T) -> Any:
+    """gamma(a) gamma(b) / gamma(a + b)"""
+    if ff.isnan(real(a)) or ff.isnan(real(b)):
+        return math.nan
+    low, high = ff.fmin(real(a), real(b)), ff.fmax(real(a), real(b))
+    total = low + high
+    if is_pole(high) or (is_pole(low) and not (is_whole(high) and total <= 0.0)):
+        return math.inf
+    if ff.isinf(total):
+        return math.nan if ff.isinf(low) or low < 0.0 else 0.0
+    # Reflection takes each negative case to a positive one, or to its reciprocal.
+    first, second, scale, is_reciprocal = low, high, type(low)(1.0), False
+    if low < 0.0:
+        sine = sin_pi(low)
+        if total > 0.0:
+            first, second, scale, is_reciprocal = -low, total, math.pi / (-low * sine), True
+        elif is_whole(low):
+            first, scale = 1.0 - total, cos_pi(high)
+        else:
+            scale = sin_pi(modulo_two(low) + modulo_two(high)) / sine
+            if high > 0.0:
+                first = 1.0 - total
+            else:
+                first, second, is_reciprocal = -low, -high, True
+                scale *= -math.pi / sin_pi(high) * (1.0 / low + 1.0 / high)
+    factor, power = _beta_parts(first, second)
+    if is_reciprocal:
+        half = ff.exp(-0.5 * power)
+        return scale / factor * half * half
+    half = ff.exp(0.5 * power)
+    return scale * factor * half * half
+
+
+gammaln_f32 = gammaln.kernel(f32)
+gamma_f32 = gamma.kernel(f32)
+digamma_f32 = digamma.kernel(f32)
+beta_f32 = beta.kernel(f32, f32)
