@@ -44,6 +44,10 @@ _FAMILIES = {
     "reductions.moments": ("var", "std", "skew", "kurtosis"),
     "reductions.totals": ("sum", "mean", "prod", "cumsum", "cumprod", "exclusive_scan"),
     "sorting.sort": ("sort", "argsort"),
+    "sorting.topk": ("topk",),
+    "sorting.compaction": ("argwhere", "masked_select", "unique"),
+    "sorting.search": ("searchsorted",),
+    "sorting.statistics": ("median", "mode", "percentile", "quantile"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
@@ -71,7 +75,11 @@ if TYPE_CHECKING:
     from ..kernels_src.reductions.extremes import *  # noqa: F403
     from ..kernels_src.reductions.moments import *  # noqa: F403
     from ..kernels_src.reductions.totals import *  # noqa: F403
+    from ..kernels_src.sorting.compaction import *  # noqa: F403
+    from ..kernels_src.sorting.search import *  # noqa: F403
     from ..kernels_src.sorting.sort import *  # noqa: F403
+    from ..kernels_src.sorting.statistics import *  # noqa: F403
+    from ..kernels_src.sorting.topk import *  # noqa: F403
     from . import fft as fft
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])

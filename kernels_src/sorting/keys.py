@@ -60,9 +60,9 @@ def key_of(bits: u32, order: Order) -> u32:
 
 
 @ff.func
-def load_key(x: Array[T], row: i32, col: i32, order: Order, WIDE: Const[bool]) -> tuple[u32, u32]:
-    """An element's key as an upper and a lower word. Only `WIDE` elements, of 64 bits, use the lower."""
-    if not WIDE:
+def load_key(x: Array[T], row: i32, col: i32, order: Order, WORDS: Const[int]) -> tuple[u32, u32]:
+    """An element's key as an upper and a lower word. Only elements of two words use the lower."""
+    if WORDS == 1:
         return key_of(u32(x[row, col]), order), u32(0)
     low, high = u32(x[row, 2 * col]), u32(x[row, 2 * col + 1])
     magnitude = high & ~order.sign
@@ -95,7 +95,7 @@ def wide_key_words(
 ) -> None:
     """The lower word of each 64-bit element's key, or the upper word of the one that `indices` names."""
     row, col = ff.global_id(0), ff.global_id(1)
-    high, low = load_key(x, row, indices[row, col] if upper else col, Order(sign, infinity, flip), True)
+    high, low = load_key(x, row, indices[row, col] if upper else col, Order(sign, infinity, flip), 2)
     words[row, col] = high if upper else low
 
 

@@ -13,6 +13,8 @@ SCAN_BLOCK, SCAN_WIDTH, SCAN_SHARE = 256, 8, 16
 TILES = ((32, 8), (64, 8), (128, 8), (256, 8), (256, 16))
 # The largest that fits a browser's 16 KiB of shared memory.
 PORTABLE = (128, 8)
+# Items a thread in top-k's blocks of 256: odd, and under 32.
+SELECT_ITEMS, PORTABLE_SELECT_ITEMS = 17, 9
 
 
 def _shared_bytes(block: int, items: int) -> int:
@@ -35,6 +37,11 @@ def radix_tile(device: Any, cols: int) -> tuple[int, int, bool]:
         fitting = [PORTABLE]
     block, items = next((tile for tile in fitting if tile[0] * tile[1] >= cols), fitting[-1])
     return block, items, votes
+
+
+def select_items(device: Any) -> int:
+    fits = 4 * 256 * SELECT_ITEMS + 4096 <= device.limits.max_shared_bytes
+    return SELECT_ITEMS if fits and not (device.target and device.target.cpu) else PORTABLE_SELECT_ITEMS
 
 
 def scan_width(tiles: int, columns: int) -> int:
