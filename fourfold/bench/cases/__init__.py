@@ -13,6 +13,7 @@ from . import (
     matmul,
     normalization,
     overhead,
+    reductions,
 )
 
 CASES = [
@@ -25,6 +26,7 @@ CASES = [
     *convolution.CASES,
     *fft.CASES,
     *fusion.CASES,
+    *reductions.CASES,
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,

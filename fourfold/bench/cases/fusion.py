@@ -1,4 +1,4 @@
-"""Ops made from scalar functions: a chain of ten operations, its gradient, reductions and scans."""
+"""Ops made from scalar functions: a chain of ten operations, and its gradient."""
 
 from __future__ import annotations
 
@@ -38,31 +38,6 @@ def _with_tanh(tanh: Callable[[Any], Any], x: Any, bias: Any) -> Any:
 def _slope(h: NDArray[Any]) -> Any:
     tanh = np.tanh(_SCALE * (h + _CUBIC * h * h * h))
     return 0.5 * (1 + tanh) + 0.5 * h * (1 - tanh * tanh) * _SCALE * (1 + 3 * _CUBIC * h * h)
-
-
-@ff.func
-def _add(a: Any, b: Any) -> Any:
-    return a + b
-
-
-@ff.func
-def _with_index(index: Any, x: Any) -> Any:
-    return x, index
-
-
-@ff.func
-def _first_greatest(a: Any, b: Any) -> Any:
-    return b if b[0] > a[0] else a
-
-
-@ff.func
-def _index_of(best: Any) -> Any:
-    return best[1]
-
-
-_SUM = ff.reduction(_add, commutative=True, name="total")
-_ARGMAX = ff.reduction(_first_greatest, map=_with_index, finish=_index_of, indexed=True, name="argmax")
-_CUMSUM = ff.scan(_add, commutative=True, name="cumsum")
 
 
 def _matrix(bench: Bench, seed: int = 0) -> NDArray[Any]:
@@ -135,30 +110,6 @@ def _backward(bench: Bench) -> Iterator[Row]:
         yield Row(seconds, traffic, bench.copy_peer(traffic), bench.speed_target(0.90), work=work)
 
 
-def _fold(name: str, op: Callable[..., Any], bench: Bench) -> Iterator[Row]:
-    """`name` is the same function's in NumPy and PyTorch."""
-    matrix = _matrix(bench)
-    (uploaded,) = bench.upload(matrix)
-    for label, axis in (("whole", 0), ("rows", 1), ("columns", 0)):
-        x, array = (matrix.reshape(-1), uploaded.reshape(-1)) if label == "whole" else (matrix, uploaded)
-        lines: Any = {"whole": (...,), "rows": (slice(-8, None),), "columns": (..., slice(-8, None))}[label]
-        expected = getattr(np, name)(x[lines], axis, **({} if name == "argmax" else {"dtype": np.float64}))
-        launch = functools.partial(op, axis=axis)
-        found = launch(array)
-        if name == "cumsum":
-            check(found[lines][-4096:], expected[-4096:], 1e-5, 1e-2)
-        else:
-            check(found[-8:] if found.ndim else found, expected, *((1e-5, 1e-2) if name == "sum" else ()))
-
-        def with_torch(torch: Any, x: NDArray[Any] = x, axis: int = axis) -> float:
-            return bench.time_torch(functools.partial(getattr(torch, name), dim=axis), bench.tensors(x))
-
-        peer, traffic = bench.torch_peer((name, label), with_torch), x.nbytes + found.nbytes
-        yield Row(
-            bench.time(launch, [array]), traffic, peer, bench.speed_target(1.0), work=f"{_size(x)} {label}"
-        )
-
-
 @ff.elementwise
 def _plus(a: Any, b: Any) -> Any:
     return a + b
@@ -187,7 +138,4 @@ CASES = [
     Case("elementwise chain", _chain),
     Case("elementwise chain, backward", _backward),
     Case("elementwise call", _warm_call),
-    Case("ff.reduction, sum", functools.partial(_fold, "sum", _SUM)),
-    Case("ff.reduction, ordered argmax", functools.partial(_fold, "argmax", _ARGMAX)),
-    Case("ff.scan, sum", functools.partial(_fold, "cumsum", _CUMSUM)),
 ]
