@@ -28,12 +28,16 @@ _FAMILIES = {
         *("tanh", "arcsinh", "arccosh", "arctanh", "floor", "ceil", "trunc", "round", "isnan", "isinf"),
     ),
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
+    "indexing.accumulating": ("scatter_reduce",),
+    "indexing.counting": ("bincount", "histogram"),
+    "indexing.gathering": ("gather", "index_select", "take", "gather_nd", "gather_2d"),
+    "indexing.replacing": ("masked_fill", "slice_assign"),
+    "indexing.scattering": ("scatter", "index_copy", "put"),
     "matmul.grouped": ("grouped_gemm_m", "grouped_linear_m"),
     "matmul.products": (
         *("matmul", "matmul_bt", "matmul_bias", "matmul_bias_activation", "matmul_bias_residual"),
         *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
     ),
-    "matmul.transposition": ("transpose",),
     "normalization.softmax": ("softmax",),
     "normalization.norms": ("rms_norm", "layer_norm"),
     "quantized.ggml": ("quantize", "dequantize"),
@@ -43,6 +47,10 @@ _FAMILIES = {
     "reductions.extremes": ("max", "min", "any", "all", "argmax", "argmin"),
     "reductions.moments": ("var", "std", "skew", "kurtosis"),
     "reductions.totals": ("sum", "mean", "prod", "cumsum", "cumprod", "exclusive_scan"),
+    "shapes.creation": ("full", "arange", "linspace", "eye"),
+    "shapes.joining": ("concatenate", "stack", "split", "chunk"),
+    "shapes.rearranging": ("ascontiguousarray", "transpose", "tile", "roll", "pad"),
+    "shapes.repeating": ("repeat",),
     "sorting.sort": ("sort", "argsort"),
     "sorting.topk": ("topk",),
     "sorting.compaction": ("argwhere", "masked_select", "unique"),
@@ -63,9 +71,13 @@ if TYPE_CHECKING:
     from ..kernels_src.elementwise.inplace import *  # noqa: F403
     from ..kernels_src.elementwise.logic import *  # noqa: F403
     from ..kernels_src.elementwise.unary import *  # noqa: F403
+    from ..kernels_src.indexing.accumulating import *  # noqa: F403
+    from ..kernels_src.indexing.counting import *  # noqa: F403
+    from ..kernels_src.indexing.gathering import *  # noqa: F403
+    from ..kernels_src.indexing.replacing import *  # noqa: F403
+    from ..kernels_src.indexing.scattering import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
-    from ..kernels_src.matmul.transposition import *  # noqa: F403
     from ..kernels_src.normalization.norms import *  # noqa: F403
     from ..kernels_src.normalization.softmax import *  # noqa: F403
     from ..kernels_src.quantized.ggml import *  # noqa: F403
@@ -75,6 +87,10 @@ if TYPE_CHECKING:
     from ..kernels_src.reductions.extremes import *  # noqa: F403
     from ..kernels_src.reductions.moments import *  # noqa: F403
     from ..kernels_src.reductions.totals import *  # noqa: F403
+    from ..kernels_src.shapes.creation import *  # noqa: F403
+    from ..kernels_src.shapes.joining import *  # noqa: F403
+    from ..kernels_src.shapes.rearranging import *  # noqa: F403
+    from ..kernels_src.shapes.repeating import *  # noqa: F403
     from ..kernels_src.sorting.compaction import *  # noqa: F403
     from ..kernels_src.sorting.search import *  # noqa: F403
     from ..kernels_src.sorting.sort import *  # noqa: F403

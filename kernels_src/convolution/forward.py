@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fourfold import lang as ff
 
 from ..arguments import FLOATS, check_array, check_dtype, integer
-from ..matmul.transposition import transpose
+from ..shapes.rearranging import transpose
 from .implicit_gemm import convolve, convolve_boxes
 from .tiling import choose_box, choose_tiling, copies_boxes
 

@@ -1,1 +1,1 @@
-"""Matrix products, and transposition."""
+"""Matrix products."""

@@ -1,0 +1,1 @@
+"""Making arrays, and copying them into other shapes."""
