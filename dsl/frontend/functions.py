@@ -19,7 +19,16 @@ from ..types import Type, as_type
 from . import calls
 from . import statements as python_statements
 from .builder import Builder
-from .coercion import coerce_to, common_type, is_provisional, is_weak, resolve_type, to_expr, type_of
+from .coercion import (
+    coerce_to,
+    common_type,
+    field_annotations,
+    is_provisional,
+    is_weak,
+    resolve_type,
+    to_expr,
+    type_of,
+)
 from .scope import RESULT, Scope
 from .values import (
     NONE,
@@ -205,6 +214,13 @@ def as_constant(builder: Builder, parameter: Parameter, value: Value) -> Value:
 
 def as_annotated(builder: Builder, value: Value, annotation: Any, types: Mapping[str, ValueType]) -> Value:
     if is_none(value) or not _is_declared(annotation, types):
+        return value
+    # A struct with a field of any type is generic, and its fields were converted when it was made.
+    if (
+        isinstance(value, Group)
+        and value.kind is annotation
+        and Any in field_annotations(builder, annotation)
+    ):
         return value
     # Such as `mode: str`: what is no number exists only at compile time, and needs no conversion.
     is_class = isinstance(annotation, type) and as_type(annotation) is None

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -36,6 +36,23 @@ UNIT = Interval(0, 1)
 @ff.func
 def widened(interval: Interval, by: i32) -> Interval:
     return Interval(high=interval.high + by, low=interval.low - by)
+
+
+class Counted(NamedTuple):
+    value: Any
+    times: i32
+
+
+@ff.func
+def doubled(item: Counted) -> Counted:
+    return Counted(2 * item.value, item.times + 1)
+
+
+@group_case
+def a_struct_with_a_field_of_any_type_can_be_an_annotation(a, b):
+    return (
+        doubled(Counted(a, b)).value + int(doubled(Counted(0.5 * b, 1)).value) + doubled(Counted(a, b)).times
+    )
 
 
 @group_case
