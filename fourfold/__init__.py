@@ -32,6 +32,10 @@ from .lang import synchronize as synchronize
 from .lang import tile as tile
 from .lang import vector as vector
 from .lang import zeros as zeros
+from .runtime.operators import OPERATIONS as _OPERATIONS
+
+# An operator of a device array loads its part of the op library when it is first used.
+_OPERATIONS.find = lambda name: _importlib.import_module(".ops._operations", __name__).find(name)
 
 if _typing.TYPE_CHECKING:
     from . import ops as ops

@@ -19,6 +19,7 @@ from .runtime.array import DeviceArray as DeviceArray
 from .runtime.array import broadcast_to as broadcast_to
 from .runtime.array import element_dtype as element_dtype
 from .runtime.array import empty as empty
+from .runtime.array import spread_over as spread_over
 from .runtime.array import zeros as zeros
 from .runtime.discovery import device as device
 from .runtime.discovery import devices as devices

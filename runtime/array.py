@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike, NDArray
 
 from ..dsl.types import Vector, as_type
@@ -15,19 +16,17 @@ from .discovery import current_device
 from .discovery import device as find_device
 from .errors import DeviceError
 from .memory import Buffer
-from .spec import COMPLEX64, DTYPE_NAMES, Shape, Spec, spec_for, view_spec
+from .operators import OPERATIONS as OPERATIONS
+from .operators import Operators
+from .spec import COMPLEX64, DTYPE_NAMES, Shape, Spec, can_assign, may_overlap_itself, spec_for, view_spec
 from .steps import refuse_in_capture
 
-# Operations that need kernels. The layers above fill this in, as they depend on this one.
-OPERATIONS: dict[str, Callable[..., Any]] = {}
 
-
-class DeviceArray:
+class DeviceArray(Operators):
     """An array in a device's memory. Make one with `ff.asarray`, `ff.empty` or `ff.zeros`."""
 
     __slots__ = ("__weakref__", "_buffer", "_handle", "_spec")
     __module__ = "fourfold"
-    __array_ufunc__ = None
 
     def __init__(self, buffer: Buffer, spec: Spec) -> None:
         self._buffer, self._spec, self._handle = buffer, spec, buffer.handle
@@ -55,6 +54,10 @@ class DeviceArray:
         return self._spec.size
 
     @property
+    def itemsize(self) -> int:
+        return self._spec.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self._spec.size * self._spec.dtype.itemsize
 
@@ -67,6 +70,10 @@ class DeviceArray:
         if not self.shape:
             raise TypeError("an array with no axes has no length")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceArray]:
+        """Views along the first axis."""
+        return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
@@ -91,6 +98,17 @@ class DeviceArray:
     def item(self) -> Any:
         return self.numpy().item()
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __format__(self, form: str) -> str:
+        return format(self.item(), form) if form else repr(self)
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer with no axes can stand for a Python int, not {self!r}")
+        return int(self.item())
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
@@ -112,24 +130,62 @@ class DeviceArray:
         OPERATIONS["assign"](result, self)
         return result
 
+    def astype(self, dtype: Any, *, copy: bool = True) -> DeviceArray:
+        """`ff.ops.astype`. With `copy=False`, an array that has the type already is given back."""
+        if element_dtype(dtype) == self.dtype:
+            return self.copy() if copy else self
+        result: DeviceArray = OPERATIONS["astype"](self, dtype)
+        return result
+
     def _viewed(self, *transform: Any) -> DeviceArray:
         return DeviceArray(self._buffer, view_spec(self._spec, *transform))
 
     def __getitem__(self, key: Any) -> DeviceArray:
-        """A view, by integers, slices, `...` and None."""
-        parts = tuple(map(_basic_index, key if isinstance(key, tuple) else (key,)))
-        return self._viewed("index", parts)
+        """A view, by integers, slices, `...` and None; a copy, if the key has integer arrays or masks."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if (basic := _basic_key(parts)) is not None:
+            return self._viewed("index", basic)
+        result: DeviceArray = OPERATIONS["read_at"](self, parts)
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = self[key]
+        parts = key if isinstance(key, tuple) else (key,)
+        # NumPy would wrap an integer of its own that does not fit.
+        basic, value = _basic_key(parts), value.item() if isinstance(value, np.integer) else value
+        target = self if basic is None else self._viewed("index", basic)
+        if not target._spec.contiguous and may_overlap_itself(target.shape, target.strides):
+            raise ValueError("can't assign into an array whose elements overlap, as in a broadcast view")
+        if basic is None:
+            is_number = isinstance(value, int | float | complex | np.generic)
+            OPERATIONS["write_at"](
+                self, parts, np.asarray(value, self.dtype) if is_number else self._own(value)
+            )
+            return
+        source = self._own(value)
+        if overlaps(target, source):
+            # Python ends `x[key] += y` by assigning the view to itself.
+            if identical(target, source):
+                return
+            source = source.copy()
+        OPERATIONS["assign"](target, spread_over(source, target.shape))
+
+    def _own(self, value: Any) -> DeviceArray:
+        """Values to assign, on this array's device and in its type."""
         if not isinstance(value, DeviceArray):
-            value = upload(np.asarray(value, self.dtype), self.device)
-        if value.device is not self.device:
-            raise DeviceError(f"can't assign values on {value.device} into an array on {self.device}")
-        if value.dtype != self.dtype:
-            raise TypeError(f"can't assign {value.dtype} values into an array of {self.dtype}")
-        source = value.copy() if overlaps(target, value) else value
-        OPERATIONS["assign"](target, broadcast_to(source, target.shape))
+            if not getattr(value, "is_cuda", False):
+                return upload(np.asarray(value, self.dtype), self.device)
+            from .interop import asarray
+
+            value = asarray(value)
+        source: DeviceArray = value
+        if source.device is not self.device:
+            raise DeviceError(f"can't assign values on {source.device} into an array on {self.device}")
+        if source.dtype != self.dtype and not can_assign(source.dtype, self.dtype):
+            raise TypeError(f"can't assign {source.dtype} values into an array of {self.dtype}; use .astype")
+        return source if source.dtype == self.dtype else source.astype(self.dtype)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> DeviceArray:
         """As in NumPy: a view if the strides allow one; otherwise a copy, unless `copy` is False."""
@@ -143,6 +199,28 @@ class DeviceArray:
                 raise
         return self.copy().reshape(extents)
 
+    def ravel(self) -> DeviceArray:
+        """The elements on one contiguous axis: a view if the array is contiguous, and otherwise a copy."""
+        return self.reshape(self.size, copy=not self._spec.contiguous)
+
+    def flatten(self) -> DeviceArray:
+        """A copy with one axis."""
+        return self.reshape(self.size, copy=True)
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> DeviceArray:
+        """A view without some axes of one element, or all of them."""
+        ones = [k for k, extent in enumerate(self.shape) if extent == 1]
+        axes = ones if axis is None else normalize_axis_tuple(_integers(axis), self.ndim)
+        if not set(axes) <= set(ones):
+            raise ValueError(f"can't squeeze axis {axis} of shape {self.shape}: it must have one element")
+        return self.reshape([extent for k, extent in enumerate(self.shape) if k not in axes], copy=False)
+
+    def swapaxes(self, first: int, second: int) -> DeviceArray:
+        order = list(range(self.ndim))
+        first, second = normalize_axis_index(first, self.ndim), normalize_axis_index(second, self.ndim)
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
     def transpose(self, *axes: int | Sequence[int]) -> DeviceArray:
         order = _integers(axes[0] if len(axes) == 1 else axes) if axes else None
         return self._viewed("transpose", order)
@@ -150,6 +228,10 @@ class DeviceArray:
     @property
     def T(self) -> DeviceArray:
         return self.transpose()
+
+    @property
+    def mT(self) -> DeviceArray:
+        return self.swapaxes(-2, -1)
 
     def view(self, dtype: Any) -> DeviceArray:
         """The same memory as another type."""
@@ -235,23 +317,34 @@ def broadcast_to(array: DeviceArray, shape: Sequence[int]) -> DeviceArray:
     return array if array._spec.shape == shape else array._viewed("broadcast", _integers(shape))
 
 
+def spread_over(values: DeviceArray, shape: Shape) -> DeviceArray:
+    """As `broadcast_to`, for an assignment, which also drops leading axes of one element."""
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    try:
+        return broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(f"can't broadcast values of shape {values.shape} into {shape}") from None
+
+
 def _integers(given: Any) -> Shape:
     if type(given) is int:
         return (given,)
     return tuple(map(operator.index, given if type(given) is tuple or np.iterable(given) else (given,)))
 
 
-def _basic_index(part: Any) -> Any:
-    """One part of an index, in a form that can be hashed: a slice becomes a tuple."""
-    if part is None or part is ...:
-        return part
-    if isinstance(part, slice):
-        return tuple(n if n is None else operator.index(n) for n in (part.start, part.stop, part.step))
-    if isinstance(part, bool) or not isinstance(part, int | np.integer):
-        raise IndexError(
-            f"a device array is indexed by integers, slices, ... and None, not {type(part).__name__}"
-        )
-    return operator.index(part)
+def _basic_key(parts: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A key that makes a view, in a form that can be hashed: a slice becomes a tuple. None for any other."""
+    key = []
+    for part in parts:
+        if isinstance(part, slice):
+            part = tuple([n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)])
+        elif isinstance(part, int | np.integer) and not isinstance(part, bool):
+            part = operator.index(part)
+        elif part is not None and part is not ...:
+            return None
+        key.append(part)
+    return tuple(key)
 
 
 def element_dtype(spelling: Any) -> np.dtype[Any]:

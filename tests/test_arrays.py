@@ -91,8 +91,8 @@ def test_a_copy_of_more_axes_than_a_kernel_has(device):
     assert_same(ff.asarray(host).T, host.T)
 
 
-@pytest.mark.parametrize("key", [[0, 1], np.array([0]), True, 1.0, "a", 3, (0, 0, 0, 0)])
-def test_indices_that_make_no_view(key):
+@pytest.mark.parametrize("key", [[0, 3], np.array([0.0]), 1.0, "a", 3, (0, 0, 0, 0)])
+def test_bad_indices(key):
     with pytest.raises(IndexError) as caught:
         ff.asarray(sample(), device="interpreter")[key]
     # A debugger prints every local, and would read through NumPy's stand-in.
