@@ -27,7 +27,7 @@ _OP = "index"
 
 @ff.elementwise
 def with_coordinate(place: i32, index: Any, extent: i32) -> i32:
-    """A row-major place among one axis more. A bad index leaves it out of range, so that nothing is written."""
+    """A row-major place among one axis more. After a bad index it is out of range, so nothing is written."""
     at = saturated(index)
     if at < 0:
         at += extent

@@ -3,6 +3,7 @@
 from . import (
     attention,
     convolution,
+    elementwise,
     exported,
     fft,
     fusion,
@@ -25,6 +26,7 @@ CASES = [
     *attention.CASES,
     *convolution.CASES,
     *fft.CASES,
+    *elementwise.CASES,
     *fusion.CASES,
     *reductions.CASES,
     *exported.CASES,
