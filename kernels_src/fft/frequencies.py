@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from fourfold import lang as ff
 from fourfold.lang import Array, f32, i32
 
 from ..arguments import integer, real
+from ..shapes.rearranging import roll
 
 __all__ = ["fftfreq", "fftshift", "ifftshift", "rfftfreq"]
 
@@ -42,26 +42,11 @@ def rfftfreq(n: int, d: float = 1.0, device: Any = None) -> ff.DeviceArray:
 
 
 def _shift(op: str, x: Any, axes: Any, out: Any, direction: int) -> Any:
-    call = ff.Operands(op, x=x, out=out)
-    (x,) = call.arrays
-    if x is None:
-        raise TypeError(f"{op}: 'x' must be an array, not None")
-    shifts = [0] * x.ndim
-    for each in range(x.ndim) if axes is None else axes if np.iterable(axes) else (axes,):
-        axis = integer(op, "axes", each, -x.ndim, x.ndim - 1)
-        shifts[axis] += direction * (x.shape[axis] // 2)
-    result = call.output(x.shape, x.dtype)
-    if x.size:
-        # For each axis, where its one or two parts go and come from.
-        parts = [
-            [(np.s_[by:], np.s_[:-by]), (np.s_[:by], np.s_[-by:])]
-            if (by := shift % extent)
-            else [(np.s_[:],) * 2]
-            for shift, extent in zip(shifts, x.shape, strict=True)
-        ]
-        for corner in itertools.product(*parts):
-            result[tuple(to for to, _ in corner)] = x[tuple(source for _, source in corner)]
-    return call.finish()
+    if not hasattr(x, "ndim"):
+        raise TypeError(f"{op}: 'x' must be an array, not {type(x).__name__}")
+    given = range(x.ndim) if axes is None else axes if np.iterable(axes) else (axes,)
+    chosen = [integer(op, "axes", each, -x.ndim, x.ndim - 1) for each in given]
+    return roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen, out=out)
 
 
 def fftshift(x: Any, axes: Any = None, *, out: Any = None) -> Any:

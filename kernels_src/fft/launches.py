@@ -130,9 +130,10 @@ def transform(
     if _split(n, *_layout(source.array)[1:]):
         _run(call, source, target, n, (sign, scale, sign * scale), filled)
         return
-    # No table is kept, as it would be unfilled if a graph had only recorded the kernels that make it.
-    size = 1 << (2 * n - 2).bit_length()
+    # Bluestein's method. The chirp is even, so its two ends may share an element, and 2n - 2 are enough.
+    size = 1 << (2 * n - 3).bit_length()
     work = _scratch(call, source.array, size)
+    # No table is kept, as it would be unfilled if a graph had only recorded the kernels that make it.
     chirp, response = call.empty((1, size), COMPLEX), call.empty((1, size), COMPLEX)
     fft_chirp(chirp[0], n, *reciprocal_words(2 * n), threads=size)
     _run(call, End(chirp, read_plain), End(response, write_plain), size, (1.0, 1 / size, 1 / size), size)

@@ -48,9 +48,10 @@ def root_near_one(phase: int, period: int) -> Any:
 def root(phase: int, period: int) -> Any:
     """exp(-2 pi i phase / period), for a phase from 0 to the period."""
     step = 1.0 / f32(period)
-    quadrant = u32(f32(phase) * (4.0 * step) + 0.5)
+    # Adding 2^23 rounds to an integer, and leaves it in the low bits.
+    quadrant = ff.bitcast(f32(phase) * (4.0 * step) + 2.0**23, u32) & 7
     # Both products may wrap, but their difference fits.
     r = f32(i32(quadrant * u32(period) - 4 * u32(phase))) * step
-    near = ff.vec2(quarter_cosine(r), quarter_sine(r))
-    half = near if quadrant & 1 == 0 else turned(near)
-    return half if quadrant & 2 == 0 else -half
+    cosine, sine = quarter_cosine(r), quarter_sine(r)
+    x, y = cosine if quadrant & 1 == 0 else sine, sine if quadrant & 1 == 0 else cosine
+    return ff.vec2(x if quadrant & 2 == 0 else -x, y if (quadrant + 1) & 2 == 0 else -y)

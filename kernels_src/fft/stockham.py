@@ -84,19 +84,18 @@ def load(v: Any, x: Any, weights: Any, sign: f32, walk: Walk, FORM: Const[Form],
     for turn in ff.unroll(range(len(v))):
         line, j, busy = share_of(turn, width, across, FORM.tile)
         place, number, exists = locate(x, line, walk, FORM)
-        if not (busy and exists):
-            continue
-        first = number + j * spacing
-        for m in ff.unroll(range(radix)):
-            position = first + m * width * spacing
-            if FORM.padded and position >= walk.filled:
-                continue
-            v[turn, m] = READ(x, place, position)
-        for m in ff.unroll(range(radix)):
-            v[turn, m].y *= sign
-            if weights is not None:
-                weight = weights[min(first + m * width * spacing, walk.filled - 1)]
-                v[turn, m] = times(v[turn, m], conjugate(weight))
+        if busy and exists:
+            first = number + j * spacing
+            for m in ff.unroll(range(radix)):
+                position = first + m * width * spacing
+                if FORM.padded and position >= walk.filled:
+                    continue
+                v[turn, m] = READ(x, place, position)
+            for m in ff.unroll(range(radix)):
+                v[turn, m].y *= sign
+                if weights is not None:
+                    weight = weights[min(first + m * width * spacing, walk.filled - 1)]
+                    v[turn, m] = times(v[turn, m], conjugate(weight))
 
 
 @ff.func
@@ -105,11 +104,11 @@ def fetch(v: Any, exchange: Any, STAGE: Const[Stage], TILE: Const[Tile]) -> None
     width = TILE.length // STAGE.radix
     for turn in ff.unroll(range(STAGE.turns)):
         line, j, busy = share_of(turn, width, STAGE.across, TILE)
-        if not busy:
-            continue
-        slot = slot_of(line, j, STAGE.source)
-        for m in ff.unroll(range(STAGE.radix)):
-            v[turn, m] = exchange[slot + (m * width + m * width // STAGE.source.period * STAGE.source.gap)]
+        if busy:
+            slot = slot_of(line, j, STAGE.source)
+            for m in ff.unroll(range(STAGE.radix)):
+                gaps = m * width // STAGE.source.period * STAGE.source.gap
+                v[turn, m] = exchange[slot + (m * width + gaps)]
 
 
 @ff.func
@@ -117,19 +116,18 @@ def merge(v: Any, exchange: Any, x: Any, walk: Walk, STAGE: Const[Stage], FORM: 
     """A stage's butterflies. Their results go to `exchange`, if there is one."""
     for turn in ff.unroll(range(STAGE.turns)):
         line, j, busy = share_of(turn, FORM.tile.length // STAGE.radix, STAGE.across, FORM.tile)
-        if not busy:
-            continue
-        k = j % STAGE.span
-        if FORM.later:
-            shift = i32(u32(locate(x, line, walk, FORM)[1]) % u32(walk.done))
-            twiddle(v, turn, k * walk.done + shift, STAGE.span * STAGE.radix * walk.done, STAGE.radix)
-        elif STAGE.span > 1:
-            twiddle(v, turn, k, STAGE.span * STAGE.radix, STAGE.radix)
-        butterfly(v, turn, STAGE.radix)
-        if exchange is not None:
-            slot = slot_of(line, (j - k) * STAGE.radix + k, STAGE.target)
-            for q in ff.unroll(range(STAGE.radix)):
-                exchange[slot + q * STAGE.span] = result(v, turn, q, STAGE.radix)
+        if busy:
+            k = j % STAGE.span
+            if FORM.later:
+                shift = i32(u32(locate(x, line, walk, FORM)[1]) % u32(walk.done))
+                twiddle(v, turn, k * walk.done + shift, STAGE.span * STAGE.radix * walk.done, STAGE.radix)
+            elif STAGE.span > 1:
+                twiddle(v, turn, k, STAGE.span * STAGE.radix, STAGE.radix)
+            butterfly(v, turn, STAGE.radix)
+            if exchange is not None:
+                slot = slot_of(line, (j - k) * STAGE.radix + k, STAGE.target)
+                for q in ff.unroll(range(STAGE.radix)):
+                    exchange[slot + q * STAGE.span] = result(v, turn, q, STAGE.radix)
 
 
 @ff.func
@@ -143,18 +141,17 @@ def store(
     for turn in ff.unroll(range(len(v))):
         line, j, busy = share_of(turn, width, across, FORM.tile)
         place, number, exists = locate(out, line, walk, FORM)
-        if not (busy and exists):
-            continue
-        shift = i32(u32(number) % u32(done)) if FORM.later else 0
-        first = (number - shift) * FORM.tile.length + shift + j * done
-        for q in ff.unroll(range(radix)):
-            position = first + q * width * done
-            if FORM.cropped and position >= out.shape[1] // (2 if WRITE is write_pair else 1):
-                continue
-            value = result(v, turn, q, radix)
-            if weights is not None:
-                value = times(value, weights[position])
-            WRITE(out, place, position, value * scale)
+        if busy and exists:
+            shift = i32(u32(number) % u32(done)) if FORM.later else 0
+            first = (number - shift) * FORM.tile.length + shift + j * done
+            for q in ff.unroll(range(radix)):
+                position = first + q * width * done
+                if FORM.cropped and position >= out.shape[1] // (2 if WRITE is write_pair else 1):
+                    continue
+                value = result(v, turn, q, radix)
+                if weights is not None:
+                    value = times(value, weights[position])
+                WRITE(out, place, position, value * scale)
 
 
 @ff.func

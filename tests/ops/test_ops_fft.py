@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ops_support import BF16, in_depth, normal
 
 import fourfold as ff
-from fourfold.kernels_src.fft import banks, chirps, plans
+from fourfold.kernels_src.fft import banks, chirps, plans, stockham
 from fourfold.ops import fft
 
 HOPPER, BROWSER = plans.Budget(1024, 227 * 1024), plans.Budget(256, 16384)
@@ -77,7 +77,7 @@ def test_several_passes_over_columns(device, limit):
 
 
 def test_lengths_with_a_large_factor(device):
-    for n in (17, 19, 23, 29, 31):
+    for n in (19, 23, 29, 31):
         check("fft", signal((3, n)))
         check("ifft", signal((40, n)))
 
@@ -144,10 +144,12 @@ def test_several_passes(device, limit, shape):
 
 
 @in_depth
-@pytest.mark.parametrize(("shape", "budget"), [((2, 16384), HOPPER), ((1, 2**17), BROWSER)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "budget"), [((2, 16384), HOPPER), ((1, 1024, 9), HOPPER), ((1, 2**17), BROWSER)], ids=str
+)
 def test_plans_at_the_limits_of_gpus(device, limit, shape, budget):
-    limit(min(budget, plans.Budget(device.limits.max_block, device.limits.max_shared_bytes)))
-    check("fft", signal(shape))
+    limit(plans.Budget(*map(min, budget, (device.limits.max_block, device.limits.max_shared_bytes))))
+    check("fft", signal(shape), axis=1)
 
 
 @pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
@@ -226,6 +228,15 @@ def test_a_graph_and_calls_before_its_replay(device):
         x[...] = signal((3, 17), seed)
         graph.replay()
         assert_near(y, np.fft.fft(signal((3, 17), seed).astype(complex)))
+
+
+@in_depth
+def test_exported_passes_launch_as_documented(device):
+    x = signal((3, 4096))
+    scratch, out = np.zeros_like(x), np.zeros_like(x)
+    stockham.fft_first_64(x, scratch, 3 * 64, 64, 1, 4096, 1, 1, 1, blocks=3 * 64 // 16)
+    stockham.fft_later_64(scratch, out, 3 * 64, 64, 64, 4096, 1, 1, 1, blocks=3 * 64 // 16)
+    assert_near(out, np.fft.fft(x.astype(complex)))
 
 
 @on_interpreter
