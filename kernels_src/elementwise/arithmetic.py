@@ -72,6 +72,16 @@ def first_complex_squared(a: Any, b: Any) -> Any:
 
 
 @ff.func
+def first_root(a: Any, b: Any) -> Any:
+    return ff.sqrt(a)
+
+
+@ff.func
+def first_complex_root(a: Any, b: Any) -> Any:
+    return complex_maths.sqrt(a)
+
+
+@ff.func
 def product_plus(a: Any, b: Any, c: Any) -> Any:
     return a * b + c
 
@@ -141,9 +151,10 @@ add_mul = Ufunc(
     "add_mul", "a b c", like(None, sum_times, complex=complex_maths.sum_times, wraps=True), "(a + b) * c"
 )
 _power = _binary("power", _choose_power, "a to the power of b.")
-_second_power = _binary(
-    "power", like(np.power, first_squared, complex=first_complex_squared, wraps=True), "a * a"
-)
+_FIXED_POWERS = {
+    2: _binary("power", like(np.power, first_squared, complex=first_complex_squared, wraps=True), "a * a"),
+    0.5: _binary("power", like(np.power, first_root, complex=first_complex_root), "sqrt(a)"),
+}
 
 # Only the operators of device arrays reach these.
 floor_divide = _binary("floor_divide", like(np.floor_divide, floored_quotient), "a // b")
@@ -157,8 +168,8 @@ invert = Ufunc("invert", "x", like(np.invert, inverted), "~x")
 
 
 def power(a: Any, b: Any, /, *, out: Any = None) -> Any:
-    """`a ** b`. The number 2 as `b` gives `a * a`, which is quicker and rounds once."""
-    return (_second_power if type(b) in (int, float) and b == 2 else _power)(a, b, out=out)
+    """`a ** b`. As in NumPy, the numbers 2 and 0.5 as `b` give a square and a root, which are quicker."""
+    return (_FIXED_POWERS.get(b, _power) if type(b) in (int, float) else _power)(a, b, out=out)
 
 
 power_f32, affine_f32 = _power.kernel(f32, f32), affine.kernel(f32, float, float)

@@ -133,7 +133,10 @@ isinf = _unary(
 )
 _round_even = _to_whole("round", ff.round, "The nearest whole number; a tie goes to the even one.")
 _round_away = _to_whole("round", round_away, "The nearest whole number; a tie goes away from 0.")
-_ROUNDINGS = {"even": (_round_even, ff.round), "away": (_round_away, round_away)}
+_ROUNDINGS: dict[str, tuple[Ufunc, Any]] = {
+    "even": (_round_even, ff.round),
+    "away": (_round_away, round_away),
+}
 
 
 @functools.cache

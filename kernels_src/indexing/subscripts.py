@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +61,7 @@ class _Selection(NamedTuple):
 
 
 def _is_basic(part: Any) -> bool:
-    return (
-        part is None or part is ... or (isinstance(part, slice | numbers.Integral) and type(part) is not bool)
-    )
+    return not isinstance(part, bool) and isinstance(part, slice | numbers.Integral | NoneType | EllipsisType)
 
 
 def _as_index(part: Any, device: Any) -> Any:

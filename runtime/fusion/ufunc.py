@@ -81,7 +81,7 @@ class Ufunc(Dispatcher):
         operands = [make(name, make.POSITIONAL_ONLY) for name in self.operands]
         return inspect.Signature([*operands, make("out", make.KEYWORD_ONLY, default=None)])
 
-    def __call__(self, *values: Any, out: Any = None) -> Any:  # type: ignore[override]
+    def __call__(self, *values: Any, out: Any = None) -> Any:
         key: tuple[Any, ...] = ()
         for value in values:
             key += (value._spec if type(value) is DeviceArray else type(value),)
@@ -106,7 +106,7 @@ class Ufunc(Dispatcher):
 
     def kernel(self, *dtypes: Any) -> Kernel:
         """For export: the kernel on arrays of one axis, with the result last. `float` stands for a number."""
-        kinds = tuple(each if each is float else element_dtype(each) for each in dtypes)
+        kinds: tuple[Kind, ...] = tuple(each if each is float else element_dtype(each) for each in dtypes)
         loop = self._choose(kinds, ())
         pairs = zip(kinds, loop.operands, strict=True)
         operands = tuple(_Operand(to) if kind is float else _Operand(kind, (0,)) for kind, to in pairs)
@@ -231,4 +231,5 @@ class Ufunc(Dispatcher):
 
 
 def _array_of(dtype: np.dtype[Any]) -> Any:
-    return array_of(vector(F32, 2) if dtype == COMPLEX64 else TYPE_OF_DTYPE[dtype])
+    element: Any = vector(F32, 2) if dtype == COMPLEX64 else TYPE_OF_DTYPE[dtype]
+    return array_of(element)

@@ -178,6 +178,8 @@ def test_three_operands(device):
 def test_powers(device):
     x = sample("f4")
     assert_array_equal(ops.power(x, 2), x * x, strict=True)
+    assert_like(ops.power(x, 0.5), np.sqrt(exact(x)))
+    assert_complex(ops.power(sample("c8"), 0.5), sample("c8").astype(complex) ** 0.5)
     assert_array_equal(ops.power(sample("i4"), 2), sample("i4") ** 2, strict=True)
     assert_array_equal(ops.power(np.int32([3]), 2.0), np.float32([9]), strict=True)
     with pytest.raises(ValueError, match="negative power -1"):
