@@ -200,7 +200,20 @@ FITS = (
     ),
     Fit("AI", "Ai(x) = P(x)", (-2.5, 1), mp.airyai, scale=0.135),
     Fit("BI", "Bi(x) = P(x)", (-2.5, 1), mp.airybi, scale=0.45),
-    Fit("BI_RISING", "Bi(x) = P(x)", (1, 5), mp.airybi, centre=1),
+    Fit(
+        "BI_FIRST",
+        "Bi(x) = P(x^3) + x BI_SECOND",
+        (0, 125),
+        lambda t: mp.airybi(0) * mp.hyp0f1(2 * THIRD, t / 9),
+        0,
+    ),
+    Fit(
+        "BI_SECOND",
+        "Bi(x) = BI_FIRST + x P(x^3)",
+        (0, 125),
+        lambda t: mp.airybi(0, 1) * mp.hyp0f1(4 * THIRD, t / 9),
+        0,
+    ),
     Fit(
         "AI_FAR",
         "Ai(x) = exp(-2/3 x^(3/2)) P(1 / sqrt(x)) / x^(1/4)",

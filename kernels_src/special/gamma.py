@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from fourfold import lang as ff
-from fourfold.lang import f32
 
 from .coefficients import DIGAMMA, DIGAMMA_FAR, DIGAMMA_ROOT, LOG_GAMMA_1, LOG_GAMMA_2, STIRLING
 from .numerics import (
@@ -22,8 +21,6 @@ from .numerics import (
     real,
     sin_pi,
 )
-
-__all__ = ["beta", "digamma", "gamma", "gammaln"]
 
 
 @ff.func
@@ -70,66 +67,66 @@ def log_share(a: Real, b: Real) -> Real:
 @ff.elementwise
 def gammaln(x: Any) -> Any:
     """log |gamma(x)|"""
-    x = real(x)
-    size = abs(x)
-    if not ff.isfinite(x):
-        return x
-    if is_pole(x):
+    t = real(x)
+    size = abs(t)
+    if not ff.isfinite(t):
+        return t
+    if is_pole(t):
         return math.inf
     if size < 0.5:
-        return log_factorial(x) - ff.log(size)
+        return log_factorial(t) - ff.log(size)
     if size < 4.0:
         result = log_factorial(size - 1.0)
     else:
         result = (size - 0.5) * (ff.log(size) - 1.0) + (math.log(math.tau) / 2 - 0.5 + _stirling_rest(size))
-    if x < 0.0:
-        return -ff.log(abs(x * sin_pi(x)) * (1 / math.pi)) - result
+    if t < 0.0:
+        return -ff.log(abs(t * sin_pi(t)) * (1 / math.pi)) - result
     return result
 
 
 @ff.elementwise
 def gamma(x: Any) -> Any:
     """The gamma function: gamma(n + 1) = n!"""
-    x = real(x)
-    if ff.isnan(x) or (x < 0.0 and is_whole(x)):
+    t = real(x)
+    if ff.isnan(t) or (t < 0.0 and is_whole(t)):
         return math.nan
-    if x == 0.0 or x > by_width(x, 35.0401, 171.6244):
-        return ff.copysign(math.inf, x)
-    if x < by_width(x, -42.0, -184.0):
-        return ff.copysign(0.0, sin_pi(x))
+    if t == 0.0 or t > by_width(t, 35.0401, 171.6244):
+        return ff.copysign(math.inf, t)
+    if t < by_width(t, -42.0, -184.0):
+        return ff.copysign(0.0, sin_pi(t))
     # The recurrence's factors are exact, so it loses less than Stirling's formula, and gives factorials.
-    whole = ff.round(x)
-    near_two = ff.exp(_log_gamma_near_two(x - whole))
+    whole = ff.round(t)
+    near_two = ff.exp(_log_gamma_near_two(t - whole))
     if whole >= 2.0:
         for k in range(int(whole) - 2, 0, -1):
-            near_two *= x - k
+            near_two *= t - k
         return near_two
     # Far to the left, the divisor overflows before the result underflows.
-    scale = type(x)(2.0**-100 if x < -30.0 else 1.0)
+    scale = type(t)(2.0**-100 if t < -30.0 else 1.0)
     divisor = scale
     for k in range(2 - int(whole)):
-        divisor *= x + k
+        divisor *= t + k
     return near_two / divisor * scale
 
 
 @ff.elementwise
 def digamma(x: Any) -> Any:
     """The derivative of gammaln."""
-    x = real(x)
-    if x == 0.0 and not ff.isnan(x):
-        return ff.copysign(math.inf, -ff.copysign(1.0, x))
-    if ff.isnan(x) or is_pole(x):
+    t = real(x)
+    if t == 0.0 and not ff.isnan(t):
+        return ff.copysign(math.inf, -ff.copysign(1.0, t))
+    if ff.isnan(t) or is_pole(t):
         return math.nan
-    if ff.isinf(x):
-        return x
-    shifted, rest = x, type(x)(0.0)
-    if x < 0.0:
-        shifted, rest = 1.0 - x, math.pi * cos_pi(x) / sin_pi(x)
-    elif x < 1.0:
-        shifted, rest = 1.0 + x, 1.0 / x
+    if ff.isinf(t):
+        return t
+    shifted, rest = t, type(t)(0.0)
+    if t < 0.0:
+        shifted, rest = 1.0 - t, math.pi * cos_pi(t) / sin_pi(t)
+    elif t < 1.0:
+        shifted, rest = 1.0 + t, 1.0 / t
     inverse = 1.0 / shifted
     if shifted < 4.0:
-        head, tail = entry(x, DIGAMMA_ROOT)
+        head, tail = entry(t, DIGAMMA_ROOT)
         return (shifted - head - tail) * polynomial(shifted, DIGAMMA) * inverse - rest
     return ff.log(shifted) - inverse * (0.5 + inverse * polynomial(inverse * inverse, DIGAMMA_FAR)) - rest
 
@@ -179,7 +176,11 @@ def beta(a: T, b: T) -> Any:
     return scale * factor * half * half
 
 
-gammaln_f32 = gammaln.kernel(f32)
-gamma_f32 = gamma.kernel(f32)
-digamma_f32 = digamma.kernel(f32)
-beta_f32 = beta.kernel(f32, f32)
+@gammaln.derivative
+def _gammaln_slope(x: Any) -> Any:
+    return digamma(x)
+
+
+@gamma.derivative
+def _gamma_slope(x: Any) -> Any:
+    return gamma(x) * digamma(x)

@@ -97,6 +97,12 @@ def product_excess(a: Real, b: Real, near: Real) -> Real:
     return ff.fma(a_head, b_head, -near) + a_head * b_tail + a_tail * b_head + a_tail * b_tail
 
 
+@product_excess.derivative
+def _excess_slopes(a: Real, b: Real, near: Real) -> Any:
+    """A rounding error has none."""
+    return None, None, None
+
+
 @ff.func
 def _mantissa(bits: u32) -> u32:
     return (bits & 0x7FFFFF) | 0x800000

@@ -1,0 +1,37 @@
+"""The kernels that `fourfold compile` exports. They stand apart, as naming one compiles its function."""
+
+from fourfold.lang import f32, i32
+
+from . import airy, bessel, gamma, hypergeometric, incomplete, integrals, legendre
+
+gammaln_f32 = gamma.gammaln.kernel(f32)
+gamma_f32 = gamma.gamma.kernel(f32)
+digamma_f32 = gamma.digamma.kernel(f32)
+beta_f32 = gamma.beta.kernel(f32, f32)
+erf_f32 = integrals.erf.kernel(f32)
+erfc_f32 = integrals.erfc.kernel(f32)
+erfinv_f32 = integrals.erfinv.kernel(f32)
+fresnel_s_f32 = integrals.fresnel_s.kernel(f32)
+fresnel_c_f32 = integrals.fresnel_c.kernel(f32)
+ellipk_f32 = integrals.ellipk.kernel(f32)
+ellipe_f32 = integrals.ellipe.kernel(f32)
+j0_f32 = bessel.j0.kernel(f32)
+j1_f32 = bessel.j1.kernel(f32)
+y0_f32 = bessel.y0.kernel(f32)
+y1_f32 = bessel.y1.kernel(f32)
+i0_f32 = bessel.i0.kernel(f32)
+i1_f32 = bessel.i1.kernel(f32)
+k0_f32 = bessel.k0.kernel(f32)
+k1_f32 = bessel.k1.kernel(f32)
+airy_ai_f32 = airy.airy_ai.kernel(f32)
+airy_bi_f32 = airy.airy_bi.kernel(f32)
+gammainc_f32 = incomplete.gammainc.kernel(f32, f32)
+gammaincc_f32 = incomplete.gammaincc.kernel(f32, f32)
+betainc_f32 = incomplete.betainc.kernel(f32, f32, f32)
+gammaincinv_f32 = incomplete.gammaincinv.kernel(f32, f32)
+betaincinv_f32 = incomplete.betaincinv.kernel(f32, f32, f32)
+eval_legendre_f32 = legendre.eval_legendre.kernel(i32, f32)
+lpmv_f32 = legendre.lpmv.kernel(i32, i32, f32)
+sph_harm_real_f32 = legendre.sph_harm_real.kernel(i32, i32, f32, f32)
+hyp1f1_f32 = hypergeometric.hyp1f1.kernel(f32, f32, f32)
+hyp2f1_f32 = hypergeometric.hyp2f1.kernel(f32, f32, f32, f32)
