@@ -3,6 +3,8 @@
 What `fourfold` itself does not export, such as `Operands` and `Ufunc`, is for that library alone.
 """
 
+import importlib as _importlib
+import typing as _typing
 from builtins import bool as bool
 
 from .dsl import tile as tile
@@ -30,8 +32,6 @@ from .runtime.fusion.elementwise import Elementwise as Elementwise
 from .runtime.fusion.elementwise import elementwise as elementwise
 from .runtime.fusion.reduction import reduction as reduction
 from .runtime.fusion.reduction import scan as scan
-from .runtime.fusion.ufunc import Loop as Loop
-from .runtime.fusion.ufunc import Ufunc as Ufunc
 from .runtime.graphs import capture as capture
 from .runtime.groups import DeviceGroup as DeviceGroup
 from .runtime.interop import asarray as asarray
@@ -44,3 +44,14 @@ from .runtime.scalars import fresh_words as fresh_words
 from .runtime.scalars import scalar as scalar
 from .runtime.steps import recording as recording
 from .runtime.tuning import autotune as autotune
+
+if _typing.TYPE_CHECKING:
+    from .runtime.fusion.ufunc import Loop as Loop
+    from .runtime.fusion.ufunc import Ufunc as Ufunc
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded only now, to keep `import fourfold` quick.
+        if name in ("Loop", "Ufunc"):
+            return getattr(_importlib.import_module(".runtime.fusion.ufunc", __package__), name)
+        raise AttributeError(f"module 'fourfold.lang' has no attribute '{name}'")

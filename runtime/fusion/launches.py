@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..array import DeviceArray
 from ..kernel import Kernel
@@ -16,8 +15,7 @@ from .op import Run
 AxesOfEach = tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Arrangement(NamedTuple):
     """The arguments and then the results, seen through as few axes as they can share, in memory's order."""
 
     views: list[Spec]
