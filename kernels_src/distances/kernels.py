@@ -19,12 +19,14 @@ T = TypeVar("T", bound=float)
 Result = TypeVar("Result", bound=float)
 # |x|^2 + |y|^2 - 2 x.y is trusted down to this share of |x|^2 + |y|^2, so it loses 4 bits at most.
 _LEAST_SHARE = 1 / 16
+# Long sums are taken in runs of this many terms, which would else be lost to rounding.
+_RUN = 2048
 
 
 @ff.func
 def _with_term(total: Any, a: Any, b: Any, METRIC: Const[str]) -> Any:
     if METRIC == "hamming":
-        return total + 1.0 if a != b else total
+        return total + 1 if a != b else total
     gap = a - b
     if METRIC == "cityblock":
         return total + abs(gap)
@@ -45,9 +47,18 @@ _STEPS = {
 
 
 @ff.func
+def _root(square: Any) -> Any:
+    """CUDA's `sqrt` has a branch, which keeps a thread's many roots from overlapping."""
+    inverse = ff.rsqrt(square)
+    guess = square * inverse
+    root = ff.fma(ff.fma(-guess, guess, square), 0.5 * inverse, guess)
+    return root if ff.isfinite(square) & (square > 0.0) else square
+
+
+@ff.func
 def _finished(total: Any, depth: i32, METRIC: Const[str]) -> Any:
     if METRIC == "euclidean":
-        return ff.sqrt(total)
+        return _root(total)
     if METRIC == "hamming":
         return total / depth if depth > 0 else math.nan
     if METRIC == "cosine":
@@ -84,14 +95,12 @@ def _store(out: Any, distances: Any, points: i32, TILE: Const[Any], CONDENSED: C
 
 
 @ff.func
-def _tile_by_terms(
-    x: Any, y: Any, out: Any, METRIC: Const[str], TILE: Const[Any], CONDENSED: Const[bool]
-) -> None:
-    total = tile.zeros((TILE[0], TILE[1]), type(out.dtype(0)))
-    for k in range(0, x.shape[1], TILE[2]):
+def _total(x: Any, y: Any, start: i32, stop: i32, METRIC: Const[str], TILE: Const[Any]) -> Any:
+    total = tile.zeros((TILE[0], TILE[1]), type(x.dtype(0)))
+    for k in range(start, stop, TILE[2]):
         left, right = _operands(x, y, k, TILE)
         total = tile.contract(left, right, total, _STEPS[METRIC])
-    _store(out, _finished(total, x.shape[1], METRIC), len(x), TILE, CONDENSED)
+    return total
 
 
 @ff.kernel(block="THREADS")
@@ -103,10 +112,18 @@ def by_terms(
     TILE: Const[Any],
     THREADS: Const[int],
     CONDENSED: Const[bool],
+    IN_RUNS: Const[bool] = False,
 ) -> None:
     """The distance from each row of `x` to each of `y`, term by term. Launch a block for each tile."""
+    depth = x.shape[1]
     if _is_wanted(TILE, CONDENSED):
-        _tile_by_terms(x, y, out, METRIC, TILE, CONDENSED)
+        if IN_RUNS and METRIC != "chebyshev":
+            total = tile.zeros((TILE[0], TILE[1]), type(x.dtype(0)))
+            for start in range(0, depth, _RUN):
+                total += _total(x, y, start, min(start + _RUN, depth), METRIC, TILE)
+        else:
+            total = _total(x, y, 0, depth, METRIC, TILE)
+        _store(out, _finished(total, depth, METRIC), len(x), TILE, CONDENSED)
 
 
 @ff.kernel(block="THREADS")
@@ -160,7 +177,8 @@ def redo_doubtful(
 ) -> None:
     """Works out again, term by term, the tiles that are flagged. Launch a block for each tile."""
     if doubtful[ff.block_id(0), ff.block_id(1)] != 0:
-        _tile_by_terms(x, y, out, METRIC, TILE, CONDENSED)
+        total = _total(x, y, 0, x.shape[1], METRIC, TILE)
+        _store(out, _finished(total, x.shape[1], METRIC), len(x), TILE, CONDENSED)
 
 
 @ff.kernel
@@ -179,8 +197,11 @@ def minkowski(x: Array[T], y_columns: Array[T], out: Array[Result], p: T, CONDEN
     distance = greatest
     if ff.isfinite(greatest) and greatest > 0.0:
         total = 0.0
-        for k in range(x.shape[1]):
-            total += (abs(x[i, k] - y_columns[k, j]) / greatest) ** p
+        for start in range(0, x.shape[1], _RUN):
+            part = 0.0
+            for k in range(start, min(start + _RUN, x.shape[1])):
+                part += (abs(x[i, k] - y_columns[k, j]) / greatest) ** p
+            total += part
         distance *= total ** (1.0 / p)
     if CONDENSED:
         out[condensed_index(i, j, len(x))] = distance

@@ -25,6 +25,10 @@ _NORMS = {1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
 _DEPTH_FOR_PRODUCTS = 48
 # Sums are short here, so two blocks should share a multiprocessor: one stores while the other adds.
 _MOST_COLUMNS = 128
+# With more coordinates, terms are summed in runs. That takes a second set of totals, and so a smaller tile.
+_DEPTH_FOR_RUNS, _TILE_FOR_RUNS = 8192, 64
+# Jaccard's counts are kept in floats.
+_MOST_COUNTED = 2**24
 
 
 def cdist(x: Any, y: Any, metric: str = "euclidean", *, p: float | None = None, out: Any = None) -> Any:
@@ -39,7 +43,7 @@ def cdist(x: Any, y: Any, metric: str = "euclidean", *, p: float | None = None, 
         raise ValueError(
             f"cdist: the rows of 'x' have {x.shape[1]} elements, but those of 'y' have {y.shape[1]}"
         )
-    metric, p = _metric("cdist", metric, p)
+    metric, p = _metric("cdist", metric, p, x.shape[1])
     _measure(call, x, y, metric, p, call.output((len(x), len(y)), MEAN[x.dtype]))
     return call.finish()
 
@@ -49,7 +53,7 @@ def pdist(x: Any, metric: str = "euclidean", *, p: float | None = None, out: Any
     call = ff.Operands("pdist", x=x, out=out)
     (x,) = call.arrays
     _check_points("pdist", "x", x)
-    metric, p = _metric("pdist", metric, p)
+    metric, p = _metric("pdist", metric, p, x.shape[1])
     _measure(call, x, x, metric, p, call.output((len(x) * (len(x) - 1) // 2,), MEAN[x.dtype]))
     return call.finish()
 
@@ -60,9 +64,11 @@ def _check_points(op: str, name: str, array: ff.DeviceArray) -> None:
         raise ValueError(f"{op}: '{name}' must have 2 axes, not {array.ndim}")
 
 
-def _metric(op: str, metric: Any, p: Any) -> tuple[str, float]:
+def _metric(op: str, metric: Any, p: Any, depth: int) -> tuple[str, float]:
     if not isinstance(metric, str) or metric not in _METRICS:
         raise ValueError(f"{op}: 'metric' must be one of {', '.join(_METRICS)}, not {metric!r}")
+    if metric == "jaccard" and depth > _MOST_COUNTED:
+        raise ValueError(f"{op}: jaccard takes rows of at most {_MOST_COUNTED} elements, not {depth}")
     if p is None:
         return "euclidean" if metric == "minkowski" else metric, 2.0
     if metric != "minkowski":
@@ -92,11 +98,13 @@ def _measure(call: ff.Operands, x: Any, y: Any, metric: str, p: float, result: f
         kernels.minkowski(x, y.T.copy(), result, p, is_condensed, threads=(rows, cols))
         return
     metric = "cosine" if metric == "correlation" else metric
-    tile, threads = _tiling(call.device, rows, cols, depth, x.dtype.itemsize)
+    in_runs = depth > _DEPTH_FOR_RUNS and metric != "jaccard"
+    extents = (min(rows, _TILE_FOR_RUNS), min(cols, _TILE_FOR_RUNS)) if in_runs else (rows, cols)
+    tile, threads = _tiling(call.device, *extents, depth, x.dtype.itemsize)
     constants, grid = (metric, tile, threads, is_condensed), (count(rows, tile[0]), count(cols, tile[1]))
     is_squares = metric in ("euclidean", "sqeuclidean", "cosine")
-    if metric != "jaccard" and not (is_squares and depth >= _DEPTH_FOR_PRODUCTS):
-        kernels.by_terms(x, y, result, *constants, blocks=grid)
+    if in_runs or not (metric == "jaccard" or (is_squares and depth >= _DEPTH_FOR_PRODUCTS)):
+        kernels.by_terms(x, y, result, *constants, in_runs, blocks=grid)
         return
     x_squares, doubtful = SQUARES(x, axis=1), call.empty(grid, ff.i32)
     y_squares = x_squares if is_same else SQUARES(y, axis=1)

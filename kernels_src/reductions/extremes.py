@@ -46,13 +46,19 @@ def is_nan(x: Any) -> bool:
 
 
 @ff.func
+def _first_of(best: Any, a: Any, b: Any) -> Any:
+    """`max` and `min` see to NaN in one instruction on CUDA, which saves a test of `b`."""
+    return best, b[1] if (best != a[0]) & (not is_nan(a[0])) else a[1]
+
+
+@ff.func
 def first_greatest(a: Any, b: Any) -> Any:
-    return b if ((b[0] > a[0]) | is_nan(b[0])) & (not is_nan(a[0])) else a
+    return _first_of(ff.max(a[0], b[0]), a, b)
 
 
 @ff.func
 def first_least(a: Any, b: Any) -> Any:
-    return b if ((b[0] < a[0]) | is_nan(b[0])) & (not is_nan(a[0])) else a
+    return _first_of(ff.min(a[0], b[0]), a, b)
 
 
 @ff.func

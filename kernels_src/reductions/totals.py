@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fourfold import lang as ff
-from fourfold.lang import Const, f32, i32, i64, u32, u64
+from fourfold.lang import Const, bf16, f16, f32, i32, i64, u32, u64
 
 from ..arguments import FLOATS
 from .calls import (
@@ -22,6 +22,9 @@ from .calls import (
 )
 
 __all__ = ["cumprod", "cumsum", "exclusive_scan", "mean", "prod", "sum"]
+
+# Elements that have such a type already need no rounding to it.
+_LOADED: dict[Any, Any] = {f16: f32, bf16: f32}
 
 
 @ff.func
@@ -123,13 +126,13 @@ def _prepared(folds: tuple[Any, Any], x: ff.DeviceArray, dtype: Any) -> tuple[An
     check_real(op, "x", x)
     usual, allowed = (MEAN, FLOATS) if folds is MEANS else (TOTAL, NUMBERS)
     to = usual[x.dtype] if dtype is None else chosen_type(op, dtype, allowed)
-    return folds[0], (x, to), to.dtype
+    return folds[0], (x, _LOADED.get(to, to) if dtype is None else to), to.dtype
 
 
 def _reduce(folds: tuple[Any, Any], x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any) -> Any:
     is_plain = type(x) is ff.DeviceArray and out is None and dtype is None
     if is_plain and (to := (MEAN if folds is MEANS else TOTAL).get(x.dtype)):
-        return folds[0](x, to, axis=axis, keepdims=keepdims)
+        return folds[0](x, _LOADED.get(to, to), axis=axis, keepdims=keepdims)
     call = ff.Operands(folds[0].__name__, x=x, out=out)
     fold, arguments, result_type = _prepared(folds, call.arrays[0], dtype)
     return finish_reduction(call, fold, arguments, axis, keepdims, result_type)
@@ -137,6 +140,7 @@ def _reduce(folds: tuple[Any, Any], x: Any, axis: Any, dtype: Any, keepdims: boo
 
 def _scan(folds: tuple[Any, Any], x: Any, axis: Any, dtype: Any, out: Any) -> Any:
     if type(x) is ff.DeviceArray and out is None and dtype is None and (to := TOTAL.get(x.dtype)):
+        to = _LOADED.get(to, to)
         return folds[0](x.reshape(-1), to) if axis is None else folds[0](x, to, axis=axis)
     op = folds[0].__name__
     call = ff.Operands(op, x=x, out=out)

@@ -40,6 +40,8 @@ class Form:
     # In each step, a thread takes `depth` runs along the axis. A run is `lanes` neighbours on the last axis.
     lanes: int
     depth: int
+    # Whether the chunks of a block's reduction fill the axis exactly, so that nothing needs a test.
+    is_exact: bool
 
 
 def kernel_for(fold: Fold, form: Form) -> Kernel:
@@ -194,16 +196,25 @@ class _Text:
         own_step, run_step = (1, block) if self._fold.recipe.commutative else (depth, 1)
         first = writer.let("first", f"{self._chunk} * {block * depth} + {thread} * {own_step}")
         runs = [f"{first} + {k * run_step}" for k in range(depth)]
-        loaded = self._load_runs(runs, count)
+        if self._form.is_exact:
+            own = self._tree(self._states([at for run in runs for at in self._run(f"({run})")]))
+            combine = writer.outside("combine", self._fold.positional)
+            total = writer.let("total", f"{ff}.block_reduce({own}, {combine})")
+        else:
+            total = self._total_of_ragged(runs, first, count)
+        with writer.block(f"if {thread} == 0"):
+            if self._form.lanes > 1 and not self._form.is_exact:
+                self._leftovers(total, count)
+            self._store([self._at(self._chunk)], [total])
+
+    def _total_of_ragged(self, runs: Sequence[str], first: str, count: str) -> str:
+        writer, loaded = self.writer, self._load_runs(runs, count)
         total = writer.let("total", self._tree(loaded[0]))
         for run, states in zip(runs[1:], loaded[1:], strict=True):
             writer.line(f"{total} = {self._both(total, self._tree(states))} if {run} < {count} else {total}")
         joined = writer.outside("joined", self._fold.joined)
-        writer.line(f"{total} = {ff}.block_reduce(({first} < {count}, {total}), {joined})[1]")
-        with writer.block(f"if {thread} == 0"):
-            if self._form.lanes > 1:
-                self._leftovers(total, count)
-            self._store([self._at(self._chunk)], [total])
+        writer.line(f"{total} = {self._ff}.block_reduce(({first} < {count}, {total}), {joined})[1]")
+        return total
 
     def scan_in_block(self) -> None:
         writer, ff, block, depth = self.writer, self._ff, self._form.block, self._form.depth

@@ -108,6 +108,14 @@ class Fold:
         writer.line(f"return {a}[0] or {b}[0], ({both} if {a}[0] else {b}[1]) if {b}[0] else {a}[1]")
         return func(writer.function())
 
+    @functools.cached_property
+    def positional(self) -> Func[..., Any]:
+        """`combine` as a block operation takes it, even if it has keyword-only parameters."""
+        writer = Writer("combined")
+        a, b = writer.parameter(writer.fresh("a")), writer.parameter(writer.fresh("b"))
+        writer.line(f"return {self.combined(writer, a, b)}")
+        return func(writer.function())
+
     def combined(self, writer: Writer, a: str, b: str) -> str:
         return call_text(writer, self.recipe.combine, (a, b))
 

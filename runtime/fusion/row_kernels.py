@@ -15,7 +15,7 @@ from .folding import Fold
 from .writer import Writer, subscript
 
 # In a step, each of a block's threads takes a run of neighbours.
-_BLOCK, _RUN = 128, 8
+_BLOCK, _RUN = 256, 4
 _STEP = _BLOCK * _RUN
 
 Stage = Literal["whole", "first", "second"]
@@ -70,8 +70,9 @@ class _Text:
             "(rows,)": self._per_row + ([] if self._scans else self._outs),
         }
         grid = "(rows, chunks)" if is_split and self._reads_inputs else "rows"
+        opening = f"The {self._stage} of two stages of " if is_split else ""
         lines = [
-            f"{f'The {self._stage} of two stages of ' if is_split else ''}{name} along each row. Launch {grid} blocks.",
+            f"{opening}{name} along each row. Launch {grid} blocks.",
             "",
             *(f"{', '.join(arrays)}: of shape {shape}." for shape, arrays in shapes.items() if arrays),
         ]
@@ -171,9 +172,8 @@ class _Text:
         with writer.block(f"if {self._thread} == 0"):
             if self._fold.recipe.identity is None:
                 with writer.block(f"if not {total}[0]"):
-                    writer.line(
-                        f"{self._ff}.fail({writer.outside('ValueError', ValueError)}, 'there is nothing to reduce')"
-                    )
+                    error = writer.outside("ValueError", ValueError)
+                    writer.line(f"{self._ff}.fail({error}, 'there is nothing to reduce')")
             state = f"{total}[1]" if self._fold.recipe.identity is None else self._or_identity(total)
             self._store([self._row], [self._fold.finished(writer, writer.let("state", state), self._length)])
 

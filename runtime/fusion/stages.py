@@ -137,6 +137,7 @@ def _launcher(
         split.block,
         split.lanes,
         split.depth,
+        not scans and axes[work.along].extent == split.chunks * split.block * split.lanes * split.depth,
     )
     views = [geometry.view_along(spec, axes, k) for k, spec in enumerate(work.inputs)]
     inputs = kernel_inputs(fold.arguments if work.is_first else fold.later_arguments, views)

@@ -105,11 +105,18 @@ def interpreter(monkeypatch):
 
 def test_order_is_kept(device, small_chunks):
     reduce, scan = (make(then, map=as_step, finish=offset) for make in (ff.reduction, ff.scan))
-    for length in (128, 1283) if device.backend != "interpreter" else (1, 9, 128, 257, 1283):
+    for length in (256, 1283) if device.backend != "interpreter" else (1, 9, 128, 257, 512, 1283):
         x = integers(length)
         expected = composed_prefixes(x, 0)
         assert_array_equal(scan(x), expected, strict=True)
         assert_array_equal(reduce(x), expected[-1], strict=True)
+
+
+def test_exclusive_scans(interpreter, small_chunks):
+    scan = ff.scan(then, map=as_step, finish=offset, identity=(1, 0), exclusive=True)
+    for x in (integers(1), integers(259), integers(21, 4)):
+        expected = np.insert(composed_prefixes(x, 0)[:-1], 0, 0, axis=0)
+        assert_array_equal(scan(x, axis=0), expected, strict=True)
 
 
 def test_sums_of_rows_and_columns(device):
@@ -246,6 +253,7 @@ def test_bad_calls_name_their_cause(interpreter):
         (lambda: ff.reduction(add, identity=(0, 0))(x[:0]), TypeError, "identity"),
         (lambda: ff.reduction(max), TypeError, "'combine' must be a function decorated with @ff.func"),
         (lambda: ff.scan(add, indexed=True), TypeError, "needs a map"),
+        (lambda: ff.scan(add, exclusive=True), TypeError, "needs an identity"),
         (lambda: ff.reduction(unpaired, map=as_step)(x), ff.CompileError, "but returns u32"),
         (lambda: ff.reduction(add, finish=needs_more)(x), ff.CompileError, "'missing'"),
     ]:

@@ -77,6 +77,7 @@ def test_long_axes(device, either_tuning):
     assert ops.sum(x) == x.sum(dtype=np.int32)
     ties = (x % 50).astype(np.float32)
     assert (ops.argmax(ties), ops.max(ties), ops.any(ties == 49)) == (ties.argmax(), 49, True)
+    assert ops.argmin(ties[:8192]) == ties.argmin() and ops.sum(x[:8192]) == x[:8192].sum(dtype=np.int32)
     ties[[8000, 8500, -1]] = np.nan
     assert ops.argmax(ties) == 8000 and np.isnan(ops.max(ties))
 

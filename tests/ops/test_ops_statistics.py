@@ -100,6 +100,20 @@ def test_long_series_are_accurate(shader_device):
 
 
 @in_depth
+def test_the_exported_kernels_as_documented(device):
+    from fourfold.kernels_src.reductions import rows
+
+    x = 1e4 + normal((3, 50))
+    origin, mean, scale, found = np.zeros((4, 3), np.float32)
+    rows.mean_f32(x, origin, blocks=3)
+    rows.var_f32(x, origin, 1.0, found, blocks=3)
+    assert_close(found, exact(x).var(1, ddof=1))
+    rows.mean_and_scale_f32(x, origin, mean, scale, blocks=3)
+    rows.kurtosis_f32(x, origin, mean, scale, 1.0, -3.0, found, blocks=3)
+    assert_close(found, stats.kurtosis(exact(x), 1), scale=3)
+
+
+@in_depth
 def test_empty_arrays(device):
     x = np.zeros((0, 3), np.float32)
     for op in (ops.var, ops.skew):

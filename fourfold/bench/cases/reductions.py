@@ -51,7 +51,7 @@ def _fold(name: str, bench: Bench) -> Iterator[Row]:
 
 def _cdist(bench: Bench) -> Iterator[Row]:
     """Only a GPU has the time for a result of the usual size."""
-    cols = math.isqrt(bench.scale.elements) // (2 if bench.device.kind == "gpu" else 8)
+    cols = math.isqrt(bench.scale.elements) // (2 if bench.device.kind == "gpu" else 16)
     for depth in (3, 128):
         x, y = (inputs.tiled(inputs.normal, (rows, depth), rows) for rows in (4 * cols, cols))
         sample, arrays = inputs.sample_of(len(x)), bench.upload(x, y)
