@@ -61,4 +61,4 @@ def choose_padding(
     pitches, periods_of, gaps_of = np.array(candidates).T[..., None]
     written = writers[0], writers[1] // span * group + writers[1] % span
     cost = sum(conflicts(line * pitches + p + p // periods_of * gaps_of) for line, p in (written, readers))
-    return candidates[np.lexsort((pitches[:, 0], cost))[0]]
+    return candidates[int(np.lexsort((pitches[:, 0], cost))[0])]

@@ -54,10 +54,10 @@ _split = functools.lru_cache(maxsize=1024)(split)
 @functools.lru_cache(maxsize=256)
 def _kernel(form: Form, source: _Side, target: _Side) -> ff.Kernel:
     """Lengths share a kernel wherever their passes are alike."""
-    types = [ff.vec2 if side.dtype == COMPLEX else side.dtype for side in (source, target)]
+    read_as, written_as = (ff.vec2 if side.dtype == COMPLEX else side.dtype for side in (source, target))
     if not source.weighted and not target.weighted:
-        return specialized(fft_pass, form, *types, read=source.access, write=target.access)
-    kernel = specialized(fft_weighted_pass, form, *types, read=source.access, write=target.access)
+        return specialized(fft_pass, form, read_as, written_as, source.access, target.access)
+    kernel = specialized(fft_weighted_pass, form, read_as, written_as, source.access, target.access)
     return kernel.specialize(BEFORE=source.weighted, AFTER=target.weighted)
 
 

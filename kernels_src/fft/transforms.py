@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,7 @@ def _several_axes(op: str, a: Any, s: Any, axes: Any, norm: Any, out: Any, inver
     (a,) = call.arrays
     _check_input(op, a, norm, real and not inverse)
     for name, value in (("s", s), ("axes", axes)):
-        if value is not None and not (np.iterable(value) and len(value)):
+        if value is not None and not (isinstance(value, Sized) and len(value)):
             raise ValueError(f"{op}: '{name}' must be a sequence of one or more integers, not {value!r}")
     axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
     if s is not None and len(s) != len(axes):
