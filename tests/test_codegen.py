@@ -212,3 +212,26 @@ def test_names_avoid_what_a_target_reserves(target, hint, name):
 
 def test_comments_cannot_reach_the_next_line():
     assert comment_lines("a\\\nb??/ \rc\u2028d\x00e\u202e") == ["a\\.", "b??/.", "c", "d e"]
+
+
+@pytest.mark.parametrize(
+    ("case", "orders_global"), [("after", False), ("read", True), ("written", True), ("loop", True)]
+)
+def test_a_barrier_orders_global_memory_only_between_accesses_to_what_changes(case, orders_global):
+    @ff.kernel(block=64)
+    def reverse(x: Array[f32], out: Array[f32], rounds: i32):
+        t, common = ff.thread_id(), ff.shared(f32, 64)
+        common[t] = out[63 - t] if case == "read" else x[t]
+        if case == "written":
+            out[63 - t] = 0.0
+        if case == "loop":
+            for k in range(rounds):
+                ff.barrier()
+                out[(t + k) % 64] = common[t]
+        else:
+            ff.barrier()
+            out[t] = common[63 - t]
+
+    source = export(WGSL, reverse).source
+    assert "workgroupBarrier()" in source
+    assert ("storageBarrier()" in source) == orders_global

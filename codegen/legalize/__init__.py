@@ -15,7 +15,7 @@ from ..manifest import Dispatch, Failure, TensorMap
 from ..targets import CUDA, Target
 from ..tiles import Extras
 from .atomics import lower_atomics
-from .barriers import close_barrier_branches
+from .barriers import close_barrier_branches, narrow_barriers
 from .collectives import lower_collectives
 from .grid import add_producers, dispatch_of, lower_grid
 from .loops import expand_clears, lower_loops
@@ -48,7 +48,7 @@ def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir
 def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]], extras: Extras) -> Legal:
     """`kernel` is optimised. `bindings` names the arrays in each buffer."""
     check_support(kernel, target)
-    kernel = lower_collectives(kernel, target)
+    kernel = lower_collectives(narrow_barriers(kernel), target)
     if kernel.cooperative:
         kernel = clean_up(kernel)
     kernel = expand_clears(close_barrier_branches(kernel) if target.cpu else kernel)

@@ -1,16 +1,39 @@
-"""Barriers under a branch, for a CPU's OpenCL compiler."""
+"""Making barriers as cheap as they can be, and safe under a branch for a CPU's OpenCL compiler."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from ...dsl import ir
-from ...dsl.analysis.usage import LOOPS, exits_of, falls_through
+from ...dsl.analysis.usage import LOOPS, changing_arrays, exits_of, falls_through, read_arrays, written_arrays
 from ...dsl.build import Names
 from ...dsl.inlining import remove_returns
-from ...dsl.traverse import contains, map_blocks, statements
+from ...dsl.traverse import contains, expand, map_blocks, statements
 
 _CLOSING = ir.Barrier(orders_global=False)
+
+
+def narrow_barriers(kernel: ir.Kernel) -> ir.Kernel:
+    """Let barriers order only shared memory, if none lies between two accesses to global memory that changes.
+
+    Ordering global memory takes a second barrier in WGSL, and in C costs written arrays their `restrict`.
+    """
+    if not contains(kernel.body, ir.Barrier) or contains(kernel.body, ir.Instruction):
+        return kernel
+    arrays = kernel.arrays
+    changing = {name for name in changing_arrays(kernel) if arrays[name].space == "global"}
+    accesses = [
+        position
+        for position, stmt in enumerate(kernel.body)
+        if changing & (read_arrays((stmt,)) | written_arrays((stmt,)))
+    ]
+    if accesses and contains(kernel.body[accesses[0] : accesses[-1] + 1], ir.Barrier):
+        return kernel
+
+    def narrowed(stmt: ir.Stmt) -> ir.Block:
+        return (replace(stmt, orders_global=False) if isinstance(stmt, ir.Barrier) else stmt,)
+
+    return replace(kernel, body=expand(kernel.body, narrowed))
 
 
 def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:
