@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..dsl import ir
 from ..dsl.analysis.usage import read_arrays, written_arrays
 from ..dsl.errors import UnsupportedError
-from ..dsl.passes.lanes import VECTOR_BYTES
+from ..dsl.limits import VECTOR_BYTES
 from ..dsl.passes.specialize import specialize
 from ..dsl.traverse import contains, statements
 from .convention import assign_bindings

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from ...dsl import ir
 from ...dsl.analysis.shapes import Shape
 from ...dsl.build import literal, op
+from ...dsl.limits import VECTOR_BYTES
 from ...dsl.tiles.context import Abilities, Position
 from ...dsl.tiles.elements import Elements
 from ...dsl.tiles.engine import Buffer, Engine
 from ...dsl.tiles.grid import THREAD, ZERO, Axis, Grid, Place, repeat, times
-from ...dsl.tiles.plan import VECTOR_BYTES, Operand, Plan
+from ...dsl.tiles.plan import Operand, Plan
 from ...dsl.types import BF16, F16, I8, U32, Type
 
 WARP = 32

@@ -10,7 +10,8 @@ from ...dsl import ir
 from ...dsl.analysis.shapes import SCALAR
 from ...dsl.analysis.usage import variables_in
 from ...dsl.build import fold, integer_of, literal
-from ...dsl.tiles.plan import VECTOR_BYTES, Plan
+from ...dsl.limits import VECTOR_BYTES
+from ...dsl.tiles.plan import Plan
 from ...dsl.traverse import rewrite, substitute
 from .ampere import LINE_BYTES
 

@@ -11,11 +11,12 @@ from ...dsl.analysis.uniformity import Uniformity
 from ...dsl.analysis.usage import LOOPS, exits_of, read_arrays
 from ...dsl.build import literal, op
 from ...dsl.inlining import with_fresh_variables
+from ...dsl.limits import VECTOR_BYTES
 from ...dsl.tiles.context import Abilities, Position
 from ...dsl.tiles.elements import Elements
 from ...dsl.tiles.engine import Buffer
 from ...dsl.tiles.grid import THREAD, ZERO, Place, repeat, times
-from ...dsl.tiles.plan import VECTOR_BYTES, Operand, Plan
+from ...dsl.tiles.plan import Operand, Plan
 from ...dsl.tiles.staging import SHARED_BARRIER
 from ...dsl.traverse import expand, statements
 from ...dsl.types import U64

@@ -16,10 +16,10 @@ from ..analysis.usage import assignment_counts, can_speculate, certain_accesses,
 from ..analysis.values import Values
 from ..build import Names, extent_of, hint_of, is_inside, op
 from ..inlining import with_fresh_variables
+from ..limits import VECTOR_BYTES
 from ..traverse import expand, operands, rewrite_block, statements, subexpressions, substitute
 
 Indices = tuple[ir.Expr, ...]
-VECTOR_BYTES = 16
 _MAX_INDEX_NODES = 48
 
 

@@ -10,8 +10,8 @@ from .. import ir
 from ..analysis.usage import EXITS, WRITES, certain_nodes, read_arrays
 from ..analysis.values import Linear, Values
 from ..build import Names, hint_of, op
+from ..limits import VECTOR_BYTES
 from ..traverse import map_blocks, map_operands, operands, rewrite
-from .lanes import VECTOR_BYTES
 
 _Terms = frozenset[tuple[ir.Expr, int]]
 # The accesses to one array that differ only by a constant: for each constant, their statements' positions.

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from .. import ir
 from ..build import Names, counted_loop, literal, op
+from ..limits import VECTOR_BYTES
 from ..types import BOOL, Type
 from .context import Abilities, Context, Position
 from .elements import Elements
 from .grid import ZERO, Axis, Grid, Place, repeat, times
-from .plan import VECTOR_BYTES, Operand, Plan
+from .plan import Operand, Plan
 
 # A deeper product keeps its loop.
 _MAX_UNROLLED_DEPTH = 32

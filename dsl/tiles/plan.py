@@ -20,11 +20,11 @@ from ..analysis.usage import (
 )
 from ..analysis.values import Linear, Values
 from ..build import literal
+from ..limits import VECTOR_BYTES
 from ..traverse import blocks, contains, expressions, statements
 from ..types import TYPES, Type
 from .prepare import rounded_from
 
-VECTOR_BYTES = 16
 _EFFECTS = (ir.Store, ir.Atomic, ir.Print, ir.TileStore)
 
 

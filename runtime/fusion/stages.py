@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...dsl.passes.lanes import VECTOR_BYTES
+from ...dsl.limits import VECTOR_BYTES
 from ...dsl.types import TYPE_OF_DTYPE
 from ..array import DeviceArray
 from ..spec import Spec, spec_for
