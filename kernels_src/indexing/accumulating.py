@@ -11,6 +11,7 @@ from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, f64, i32
 
 from ..arguments import FLOATS, check_dtype
+from ..elementwise.casts import astype
 from ..shapes.layouts import WORDS, moved, position, specialized
 from .addressing import addressing, entry
 from .indices import INTEGERS, Index, refuse_empty_axis, resolved
@@ -81,17 +82,15 @@ scatter_add_f32 = scatter_atomically.specialize(
 
 
 @ff.elementwise
-def _same(value: Any) -> Any:
-    return value
-
-
-@ff.elementwise
 def _mean(total: Any, count: Any, own: i32) -> Any:
     terms = type(total)(max(1, count + own))
     if type(total) is f32 or type(total) is f64:
         return total if terms == 1 else total / terms
     else:
         return total // terms
+
+
+scatter_mean_f32 = _mean.kernel(f32, i32, 1)
 
 
 def scatter_reduce(
@@ -128,7 +127,7 @@ def _reduce(
     totals, is_float = result, result.dtype in FLOATS
     if result.dtype.itemsize < 4:
         # Storage types have no atomics, and this way a sum is rounded only once.
-        totals = _same(result, out=ff.empty(result.shape, f32 if is_float else i32, result.device))
+        totals = astype(result, f32 if is_float else i32)
 
     def scatter(target: ff.DeviceArray, values: Any, how: str) -> None:
         if not isinstance(values, ff.DeviceArray):
@@ -157,4 +156,4 @@ def _reduce(
         scatter(counts := ff.zeros(result.shape, i32, result.device), 1, "sum")
         _mean(totals, counts, int(include_self), out=result)
     elif totals is not result:
-        _same(totals, out=result)
+        astype(totals, result.dtype, out=result)

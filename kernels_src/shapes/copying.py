@@ -33,7 +33,7 @@ T = TypeVar("T")
 # Below this many words, a launch takes longer than its copy, so the plainest kernel serves.
 SMALL = 2**14
 # The words that a thread has in flight where it can't load a vector.
-_SPREAD = 4
+SPREAD = 4
 _WARP = 32
 
 
@@ -107,7 +107,7 @@ def _plan_copy(source: Spec, target: Spec) -> _Copy:
         return _Copy(tiled.kernel, views(read, written), blocks=tiled.blocks)
     if is_small or is_cpu or _has_vectors(axes, word, (source, target)):
         return _Copy(specialized(copy_words, RANK=len(axes), AXIS=0, COUNT=1), views(axes, axes), shape)
-    along, count = max(range(len(axes)), key=shape.__getitem__), _SPREAD * (2 if word < 4 else 1)
+    along, count = max(range(len(axes)), key=shape.__getitem__), SPREAD * (2 if word < 4 else 1)
     # Whole warps keep each of a thread's accesses as well aligned as its first.
     multiple = _WARP if shape[along] >= 32 * count * _WARP else 1
     threads = (*shape[:along], -(-shape[along] // (count * multiple)) * multiple, *shape[along + 1 :])

@@ -85,7 +85,7 @@ def arange(
     given = {"start": start, "stop": stop, "step": step}
     are_integers = all(isinstance(each, numbers.Integral) for each in given.values())
     start, stop, step = (
-        int(each) if are_integers else _finite("arange", *(name, each)) for name, each in given.items()
+        int(each) if are_integers else _finite("arange", name, each) for name, each in given.items()
     )
     if step == 0:
         raise ValueError("arange: 'step' must not be 0")

@@ -9,8 +9,9 @@ from typing import Any
 from fourfold import lang as ff
 
 from ..arguments import check_array, check_dtype, integer
+from . import copying
 from .checks import axis_of, integers, required
-from .copying import copy_into
+from .interleaving import interleave
 from .layouts import part, with_extent
 
 __all__ = ["chunk", "concatenate", "split", "stack"]
@@ -60,8 +61,9 @@ def _pieces(op: str, arrays: Any, out: Any) -> tuple[ff.Operands, list[ff.Device
 def _join(call: ff.Operands, pieces: Sequence[ff.DeviceArray], axis: int) -> Any:
     ends = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
     result = call.output(with_extent(pieces[0].shape, axis, ends[-1]), pieces[0].dtype)
-    for piece, (start, stop) in zip(pieces, itertools.pairwise(ends), strict=True):
-        copy_into(part(result, axis, start, stop), piece)
+    if result.size <= copying.SMALL or not interleave(result, [each for each in pieces if each.size], axis):
+        for piece, (start, stop) in zip(pieces, itertools.pairwise(ends), strict=True):
+            copying.copy_into(part(result, axis, start, stop), piece)
     return call.finish()
 
 

@@ -33,6 +33,7 @@ def add_counts(a: i32, b: i32) -> i32:
 
 
 _running_totals = ff.scan(add_counts, map=as_count, name="repeat")
+repeat_ends_i32 = _running_totals.kernel(i32)
 
 
 @ff.kernel

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from fourfold import lang as ff
-from fourfold.lang import Array, Const, i32, tile, u16, u32
+from fourfold.lang import Array, Const, tile, u16, u32
 
 from .layouts import Axis, Shape, specialized
 
 T = TypeVar("T")
 # Runs of this many bytes use memory well, whatever order they come in.
-_LONG_RUN = 128
+LONG_RUN = 128
 # Squares are used if the array fills this share of them, and else boxes that follow its shape.
 _LEAST_FILL = 0.7
 _BOX_WORDS = 4096
-_BOX_THREADS = 256
+_BOX_THREADS = 256, 224, 192, 160
 _BANKS = 32
 
 
@@ -37,56 +37,54 @@ def transpose_tiles(
     tile.store(out, (*batch, col, row), tile.gather(staged, (tile.cols(SIZE), tile.rows(SIZE))))
 
 
-class Walk(NamedTuple):
-    """How the threads of a block go through a box of one array. Each field has an item for each axis."""
-
-    extents: Shape
-    # The elements that pass in this walk for each step along the axis.
-    periods: Shape
-    # The steps in shared memory.
-    pitches: Shape
-    # Which axis of the launch it is.
-    block_axes: Shape
-
-
 @ff.func
-def locate(array: Any, count: i32, WALK: Const[Any]) -> Any:
-    """A box's `count`th element: its index, held inside the array; whether it was inside; and its slot."""
+def locate(origin: Any, FIRST: Const[int], BOX: Const[Any], PITCHES: Const[Any], ORDER: Const[Any]) -> Any:
+    """The index and the shared slot of a thread's element, where the block walks a box's axes in `ORDER`."""
     index: Any = ()
-    is_inside, slot = True, 0
-    extents, periods, pitches, block_axes = WALK
-    for axis in ff.unroll(range(len(extents))):
-        at = ff.block_id(block_axes[axis]) * extents[axis]
-        if extents[axis] > 1:
-            step = count // periods[axis] % extents[axis]
-            slot += step * pitches[axis]
-            is_inside = is_inside and at + step < array.shape[axis]
-            at = min(at + step, array.shape[axis] - 1)
-        index = (*index, at)
-    return index, is_inside, slot
+    slot, period = 0, 1
+    for k in ff.unroll(range(len(ORDER) - 1, -1, -1)):
+        axis = ORDER[k]
+        # In this form, most of the arithmetic is the same for each of a thread's elements.
+        step = (FIRST // period % BOX[axis] + (FIRST % period + ff.thread_id()) // period) % BOX[axis]
+        index = (origin[axis] + step, *index)
+        slot += step * PITCHES[axis]
+        period *= BOX[axis]
+    return index, slot
 
 
 @ff.kernel(block="THREADS")
 def permute_boxes(
     x: Array[T],
     out: Array[T],
-    READS: Const[Any],
-    WRITES: Const[Any],
+    ORDER: Const[Any],
+    BOX: Const[Any],
+    RAGGED: Const[Any],
+    PITCHES: Const[Any],
     WORDS: Const[int],
-    SLOTS: Const[int],
     THREADS: Const[int],
 ) -> None:
-    """`out` is `x` with its axes in another order. Launch a block for each box of `out`."""
-    staged = ff.shared(x.dtype, SLOTS)
+    """Axis k of `x` is axis `ORDER[k]` of `out`. Launch a block for each box of `out`, which holds at least one.
+
+    `BOX` need not divide the `RAGGED` axes. A last box moves back inside, and leaves out what it then shares.
+    """
+    staged = ff.shared(x.dtype, PITCHES[ORDER[0]] * BOX[ORDER[0]])
+    origin: Any = ()
+    in_order: Any = ()
+    for axis in ff.unroll(range(len(BOX))):
+        start = ff.block_id(axis) * BOX[axis]
+        origin = (*origin, min(start, out.shape[axis] - BOX[axis]) if axis in RAGGED else start)
+        in_order = (*in_order, axis)
     for first in ff.unroll(range(0, WORDS, THREADS)):
         if first + ff.thread_id() < WORDS:
-            # With no branch at the edges, all of a thread's loads are in flight together.
-            source, _, slot = locate(x, first + ff.thread_id(), READS)
+            source, slot = locate(origin, first, BOX, PITCHES, ORDER)
             staged[slot] = x[source]
     ff.barrier()
     for first in ff.unroll(range(0, WORDS, THREADS)):
-        target, is_inside, slot = locate(out, first + ff.thread_id(), WRITES)
-        if is_inside and first + ff.thread_id() < WORDS:
+        target, slot = locate(origin, first, BOX, PITCHES, in_order)
+        is_own = first + ff.thread_id() < WORDS
+        for axis in RAGGED:
+            is_own = is_own and target[axis] >= ff.block_id(axis) * BOX[axis]
+        if is_own:
             out[target] = staged[slot]
 
 
@@ -102,7 +100,7 @@ def plan_transposition(device: Any, axes: Sequence[Axis], word: int) -> Transpos
     """For the axes of (source, target), in the target's order. None if a plain copy reads as well."""
     shape, last = tuple(axis.extent for axis in axes), len(axes) - 1
     order = tuple(sorted(range(len(axes)), key=lambda axis: -abs(axes[axis].strides[0]) or -math.inf))
-    is_long = order[-1] == last and shape[last] * word >= _LONG_RUN
+    is_long = order[-1] == last and shape[last] * word >= LONG_RUN
     if is_long or not axes[last].strides[0] or order == tuple(range(len(axes))):
         return None
     return _squares(device, shape, order[-1], word) or _boxes(device, shape, order, word)
@@ -129,7 +127,8 @@ def _boxes(device: Any, shape: Shape, order: Shape, word: int) -> Transposition 
     # Half of shared memory leaves room for the padding. WGSL holds a narrow element in a whole word there.
     box = _box(shape, order, min(_BOX_WORDS, device.limits.max_shared_bytes // max(word, 4) // 2))
     blocks = tuple(-(-extent // side) for extent, side in zip(shape, box, strict=True))
-    return Transposition(_for_box(box, order), order, tuple(range(len(shape))), blocks)
+    ragged = tuple(axis for axis, extent in enumerate(shape) if extent % box[axis])
+    return Transposition(_for_box(box, order, ragged), order, tuple(range(len(shape))), blocks)
 
 
 def _box(shape: Shape, order: Shape, most: int) -> Shape:
@@ -157,25 +156,23 @@ def _box(shape: Shape, order: Shape, most: int) -> Shape:
     )
 
 
-def _for_box(box: Shape, order: Shape) -> ff.Kernel:
+def _for_box(box: Shape, order: Shape, ragged: Shape) -> ff.Kernel:
     pitches, slots = [0] * len(box), 1
     for axis in reversed(order):
         # Odd pitches spread the other order's neighbours over the banks.
         pitches[axis] = slots | 1 if slots >= _BANKS and box[axis] > 1 else slots
         slots = pitches[axis] * box[axis]
-
-    def walk(axes: Shape) -> tuple[Shape, ...]:
-        extents = tuple(box[axis] for axis in axes)
-        periods = tuple(math.prod(extents[each + 1 :]) for each in range(len(axes)))
-        return tuple(Walk(extents, periods, tuple(pitches[axis] for axis in axes), axes))
-
-    reads, writes = walk(order), walk(tuple(range(len(box))))
-    return specialized(
-        permute_boxes, READS=reads, WRITES=writes, WORDS=math.prod(box), SLOTS=slots, THREADS=_BOX_THREADS
+    walks = box, [box[axis] for axis in order]
+    periods = {math.prod(extents[axis:]) for extents in walks for axis in range(1, len(box))}
+    # A block that is in step with the box's rows leaves a thread little to work out for each element.
+    threads = min(
+        _BOX_THREADS, key=lambda n: sum(min(period, n) // math.gcd(period, n) for period in periods)
     )
+    shape = {"ORDER": order, "BOX": box, "RAGGED": ragged, "PITCHES": tuple(pitches), "WORDS": math.prod(box)}
+    return specialized(permute_boxes, THREADS=threads, **shape)
 
 
 transpose_u32 = transpose_tiles.specialize(T=u32, SIZE=32, THREADS=128, BATCH_AXES=0)
 transpose_u16 = transpose_tiles.specialize(T=u16, SIZE=32, THREADS=128, BATCH_AXES=0)
-# Three planes into pixels of three words.
-interleave_3_u32 = _for_box((512, 3), (1, 0)).specialize(T=u32)
+# Three planes, of 512 words or more, into pixels of three words.
+interleave_3_u32 = _for_box((512, 3), (1, 0), (0,)).specialize(T=u32)

@@ -240,6 +240,20 @@ def test_large_copies(device):
     assert_same(ops.concatenate(pieces), np.concatenate(pieces))
 
 
+def test_joining_short_rows(device):
+    pieces = [bits((6001,), seed=seed) for seed in range(3)]
+    assert_same(ops.stack(pieces, -1), np.stack(pieces, -1))
+
+
+@in_depth
+@each_size
+def test_joining_short_rows_of_any_widths(device, dtype):
+    for widths in (1, 0, 5, 2, 1, 3), (4, 40):
+        pieces = [bits((3, 401, width, 2), dtype, width) for width in widths]
+        ran = kernels_run(lambda: assert_same(ops.concatenate(pieces, 2), np.concatenate(pieces, 2)))  # noqa: B023
+        assert "join_rows" in ran or device.target.cpu
+
+
 @in_depth
 def test_large_permutations_of_short_axes(device):
     check_permutation((2, 50, 61, 3), (0, 3, 1, 2), np.float32, "permute_boxes")
@@ -248,9 +262,17 @@ def test_large_permutations_of_short_axes(device):
     check_permutation((33, 16, 64), (1, 0, 2), np.float32, "copy_words")
 
 
+@in_depth
+def test_any_permutation(device, large):
+    rng = np.random.default_rng(0)
+    for dtype in SIZES * 2:
+        shape = rng.choice([2, 3, 5, 9, 20, 67], 3).tolist() + [2, 3][: rng.integers(3)]
+        host, x = random_view(rng, shape, dtype)
+        assert_same(ops.transpose(x, axes := rng.permutation(len(shape))), host.transpose(axes))
+
+
+@pytest.mark.parametrize("device", ["cuda-host"], indirect=True)
 def test_the_squares_of_a_gpu(device, monkeypatch):
-    if device.backend not in ("interpreter", "cuda-host"):
-        return
     monkeypatch.setattr(device, "kind", "gpu")
     check_permutation((121, 190), (1, 0), np.float32, "transpose_tiles")
 

@@ -9,12 +9,14 @@ from . import (
     fusion,
     ggml,
     graphs,
+    indexing,
     inplace,
     int4,
     matmul,
     normalization,
     overhead,
     reductions,
+    shapes,
 )
 
 CASES = [
@@ -29,6 +31,8 @@ CASES = [
     *elementwise.CASES,
     *fusion.CASES,
     *reductions.CASES,
+    *shapes.CASES,
+    *indexing.CASES,
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,
