@@ -88,7 +88,7 @@ def masked_select(x: Any, mask: Any) -> Any:
 def unique(x: Any, *, return_inverse: bool = False, return_counts: bool = False) -> Any:
     """The distinct elements, ascending. The two zeros are one value, and so are all NaNs.
 
-    If asked for, there follow each element's index among them, in the shape of `x`, and how often each occurs.
+    If asked for, there follow each element's index among them, in the shape of `x`, and their counts.
     """
     call = ff.Operands("unique", x=x)
     (x,) = call.arrays

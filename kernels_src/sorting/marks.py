@@ -1,9 +1,8 @@
 """Kernels for stream compaction, which keeps marked elements in their order.
 
 A marking kernel sets bit `i % 32` of `marks[i // 32, 0]`, puts the number of its tile's earlier marks in
-`marks[i // 32, 1]`, and counts each tile's in `counts[0, tile, 0]`. It takes a block for each tile of 8,192, and
-`marks` has 256 rows for each. With `starts`, the `scan_tiles` of those counts, the others take a thread for each
-element. `x` holds bits in one row, with `WORDS` words to an element.
+`marks[i // 32, 1]`, and counts each tile's in `counts[0, tile, 0]`. `starts` is the `scan_tiles` of those
+counts. `x` holds bits in one row, with `WORDS` words to an element.
 """
 
 from __future__ import annotations
@@ -57,7 +56,10 @@ def starts_run(x: Array[T], row: i32, i: i32, order: Order, WORDS: Const[int]) -
 def mark_nonzero(
     x: Array[T], marks: Array[i32], counts: Array[i32], first_sign: u32, sign: u32, WORDS: Const[int]
 ) -> None:
-    """`sign` is a float's sign bit in an element's last word, and `first_sign` that in the first of two."""
+    """Launch a block for each tile of 8,192 elements. `marks` has 256 rows for each.
+
+    `sign` is a float's sign bit in an element's last word, and `first_sign` that in the first of two.
+    """
     mark(x, is_nonzero, (first_sign, sign), marks, counts, WORDS)
 
 
@@ -65,7 +67,7 @@ def mark_nonzero(
 def mark_runs(
     x: Array[T], marks: Array[i32], counts: Array[i32], sign: u32, infinity: u32, flip: u32, WORDS: Const[int]
 ) -> None:
-    """Mark the first element of each run of equal keys."""
+    """Mark the first element of each run of equal keys. Launch it like `mark_nonzero`."""
     mark(x, starts_run, Order(sign, infinity, flip), marks, counts, WORDS)
 
 
@@ -79,6 +81,7 @@ def find_mark(marks: Array[i32], starts: Array[i32], i: i32) -> tuple[bool, i32]
 
 @ff.kernel
 def copy_marked(x: Array[T], marks: Array[i32], starts: Array[i32], out: Array[T], WORDS: Const[int]) -> None:
+    """The marked elements, as one row. Launch a thread for each element of `x`."""
     i = ff.global_id()
     is_marked, place = find_mark(marks, starts, i)
     if is_marked:
@@ -88,7 +91,7 @@ def copy_marked(x: Array[T], marks: Array[i32], starts: Array[i32], out: Array[T
 
 @ff.kernel
 def list_marked(marks: Array[i32], starts: Array[i32], shape: Array[i32], out: Array[i32]) -> None:
-    """A row of `out` for each marked element: its index in an array of this shape."""
+    """A row of `out` for each marked element: its index in this shape. A thread for each element."""
     i = ff.global_id()
     is_marked, place = find_mark(marks, starts, i)
     if is_marked:
@@ -99,7 +102,7 @@ def list_marked(marks: Array[i32], starts: Array[i32], shape: Array[i32], out: A
 
 @ff.kernel
 def number_runs(marks: Array[i32], starts: Array[i32], indices: Array[i32], out: Array[i32]) -> None:
-    """`out[indices[i]]` is the number of the run that element `i` is in."""
+    """`out[indices[i]]` is the number of the run that element `i` is in. A thread for each element."""
     i = ff.global_id()
     is_marked, earlier = find_mark(marks, starts, i)
     out[indices[i]] = earlier + i32(is_marked) - 1

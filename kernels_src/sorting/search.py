@@ -56,7 +56,7 @@ search_sorted_u32 = search_sorted.specialize(T=u32, WORDS=1)
 
 
 def searchsorted(sequence: Any, values: Any, side: str = "left", *, out: Any = None) -> Any:
-    """The i32 places where `values` would go in an ascending vector: before their equals, or on the "right"."""
+    """The i32 places where `values` would go in an ascending vector, on this side of their equals."""
     if side not in ("left", "right"):
         raise ValueError(f"searchsorted: 'side' must be 'left' or 'right', not {side!r}")
     number = values.item() if isinstance(values, np.generic) else values
@@ -85,12 +85,12 @@ def searchsorted(sequence: Any, values: Any, side: str = "left", *, out: Any = N
 
 
 def _in_type(number: Any, dtype: np.dtype[Any], right: bool) -> tuple[Any, bool]:
-    """A neighbour of the number in this type, and the side on which to search for it to get the same place."""
+    """A neighbour of the number in this type, and the side of it that gives the number's place."""
     if dtype in FLOATS:
         with np.errstate(over="ignore"):
             nearest = np.array(float(number)).astype(dtype)
     else:
-        least, most = (0, 1) if dtype == bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         number = math.inf if number != number else number
         nearest = np.array(int(min(max(number, least), most)), dtype)
     held = float(nearest) if dtype in FLOATS else int(nearest)

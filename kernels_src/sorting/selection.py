@@ -1,7 +1,7 @@
 """Kernels that keep a row's first `k` elements in an order, by finding the `k`th key a digit at a time.
 
 What is kept stays in the order of its columns, and among equal keys the earliest are kept. `x` holds bits,
-and `sign`, `infinity` and `flip` are a `keys.Order`. Launch `(rows, tiles)` blocks, for tiles of `256 * ITEMS`.
+and `sign`, `infinity` and `flip` are a `keys.Order`. A tile is `256 * ITEMS` elements.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def count_matches(keys: Any, prefix: u32, shift: i32, histogram: Array[i32]) -> 
 
 @ff.func
 def narrow(count: i32, prefix: u32, wanted: i32, shift: i32, chosen: Array[i32]) -> tuple[u32, i32]:
-    """Add the digit of the `wanted`th match to `prefix`. Also gives its rank among the matches that remain."""
+    """Add the digit of the `wanted`th match to `prefix`. Also gives its rank among those that still match."""
     before = ff.block_scan(count) - count
     if before < wanted <= before + count:
         chosen[0], chosen[1] = ff.thread_id(), wanted - before
@@ -122,7 +122,10 @@ def select_in_tiles(
     flip: u32,
     ITEMS: Const[int],
 ) -> None:
-    """Keep `k` of each tile, or all of a shorter last one, with their columns or their entries in `indices`."""
+    """Keep `k` of each tile, or all of a shorter last one, with their columns or entries in `indices`.
+
+    Launch `(rows, tiles)` blocks.
+    """
     staged, histogram, chosen = ff.shared(u32, BLOCK * ITEMS), ff.shared(i32, DIGITS), ff.shared(i32, 2)
     keys = load_consecutive_keys(x, Order(sign, infinity, flip), staged, ITEMS)
     last, wanted = u32(0), min(k, x.shape[1] - ff.block_id(1) * (BLOCK * ITEMS))
@@ -154,7 +157,7 @@ def count_candidates(
     flip: u32,
     ITEMS: Const[int],
 ) -> None:
-    """Add to `histograms[row, known]`, which starts at zero. Launch it for each byte of the type in turn."""
+    """Add to `histograms[row, known]`, which starts at zero. Launch `(rows, tiles)` blocks for each byte."""
     histogram, chosen = ff.shared(i32, DIGITS), ff.shared(i32, 2)
     keys = load_keys(x, Order(sign, infinity, flip), ITEMS)
     prefix, _ = narrow_in_row(histograms, k, known, chosen)
@@ -174,7 +177,7 @@ def count_selected(
     flip: u32,
     ITEMS: Const[int],
 ) -> None:
-    """`counts[row, tile]`: how many keys are below the row's `k`th, and how many equal it."""
+    """`counts[row, tile]`: the keys below the row's `k`th, and equal to it. A block for each tile."""
     chosen = ff.shared(i32, 2)
     keys = load_keys(x, Order(sign, infinity, flip), ITEMS)
     last, _ = narrow_in_row(histograms, k, histograms.shape[1], chosen)
@@ -196,7 +199,7 @@ def gather_selected(
     flip: u32,
     ITEMS: Const[int],
 ) -> None:
-    """Keep as many as `out` holds of each row, given `scan_tiles` of `count_selected`."""
+    """Keep as many as `out` holds of each row, given the counts' `scan_tiles`. A block for each tile."""
     staged, chosen = ff.shared(u32, BLOCK * ITEMS), ff.shared(i32, 2)
     row, tile = ff.block_id(0), ff.block_id(1)
     keys = load_consecutive_keys(x, Order(sign, infinity, flip), staged, ITEMS)

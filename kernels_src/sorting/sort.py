@@ -83,7 +83,7 @@ def sort_bits(
         _sort_long_rows(call, x, order, out, out_indices, indices, tile)
         return
     pairs = out_indices is not None
-    # An array that a kernel never touches still has to be bound. One of the usual shape spares a compilation.
+    # Scratch stands in for what is left out. Giving it the usual shape spares a compilation.
     index_shape = x.shape if pairs else (1, 1)
     arrays = (
         x,

@@ -40,7 +40,7 @@ def radix_tile(device: Any, cols: int) -> tuple[int, int, bool]:
 
 
 def select_items(device: Any) -> int:
-    fits = 4 * 256 * SELECT_ITEMS + 4096 <= device.limits.max_shared_bytes
+    fits = device.limits.max_shared_bytes >= 4 * 256 * SELECT_ITEMS + 4096
     return SELECT_ITEMS if fits and not (device.target and device.target.cpu) else PORTABLE_SELECT_ITEMS
 
 
