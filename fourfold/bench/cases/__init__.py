@@ -17,6 +17,7 @@ from . import (
     overhead,
     reductions,
     shapes,
+    sorting,
 )
 
 CASES = [
@@ -33,6 +34,7 @@ CASES = [
     *reductions.CASES,
     *shapes.CASES,
     *indexing.CASES,
+    *sorting.CASES,
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,
