@@ -59,7 +59,7 @@ _FAMILIES = {
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
-_NAMESPACES: tuple[str, ...] = ("fft", "special")
+_NAMESPACES: tuple[str, ...] = ("fft", "random", "special")
 
 if TYPE_CHECKING:
     from ..kernels_src.attention.forward import *  # noqa: F403
@@ -97,6 +97,7 @@ if TYPE_CHECKING:
     from ..kernels_src.sorting.statistics import *  # noqa: F403
     from ..kernels_src.sorting.topk import *  # noqa: F403
     from . import fft as fft
+    from . import random as random
     from . import special as special
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])
