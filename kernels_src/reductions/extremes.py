@@ -30,7 +30,7 @@ def lesser(a: Any, b: Any) -> Any:
 
 
 @ff.func
-def is_true(x: Any) -> bool:
+def is_true(x: Any) -> Any:
     # By its bits, as a device may flush subnormals, or assume that there is no NaN.
     return ff.bitcast(x, u32) << 1 != 0 if type(x) is f32 else x != 0
 

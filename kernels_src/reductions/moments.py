@@ -57,7 +57,7 @@ def merge(a: Any, b: Any) -> Any:
 @ff.func
 def variance(moments: Any, count: int, ddof: Any) -> Any:
     _, mean, squares = moments
-    is_finite = ff.isfinite(mean) if type(mean) is f32 or type(mean) is f64 else all(ff.isfinite(mean))
+    is_finite = ff.isfinite(mean if type(mean) is f32 or type(mean) is f64 else mean.x + mean.y)
     freedom = type(squares)(count) - ddof
     # Spelled out, as WGSL leaves a division by zero open.
     undefined = math.inf if is_finite and squares > 0.0 else math.nan

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fourfold import lang as ff
 from fourfold.lang import Const, bf16, f16, f32, i32, i64, u32, u64
 
@@ -126,7 +128,7 @@ def _prepared(folds: tuple[Any, Any], x: ff.DeviceArray, dtype: Any) -> tuple[An
     check_real(op, "x", x)
     usual, allowed = (MEAN, FLOATS) if folds is MEANS else (TOTAL, NUMBERS)
     to = usual[x.dtype] if dtype is None else chosen_type(op, dtype, allowed)
-    return folds[0], (x, _LOADED.get(to, to) if dtype is None else to), to.dtype
+    return folds[0], (x, _LOADED.get(to, to) if dtype is None else to), np.dtype(to)
 
 
 def _reduce(folds: tuple[Any, Any], x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any) -> Any:

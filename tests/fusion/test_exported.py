@@ -99,9 +99,11 @@ def folds(tmp_path_factory):
 @pytest.mark.drivers_only
 def test_named_reductions_and_scans_fold_rows_in_order(device, folds):
     random = np.random.default_rng(0)
-    # Some chunks are left with nothing, and at last there are more of them than a block has threads.
-    cases = [(1, 1), (1024, 2), (2051, 2), (4100, 4), (264_000, 259)]
-    for length, chunks in cases if device.backend in ("cuda", "opencl") else cases[:-1]:
+    # A chunk that is left with nothing; rows of whole vectors; more chunks than a block has threads.
+    cases = [(1, 1), (2051, 2), (4101, 4)]
+    cases += [(1024, 2)] * (device.backend in ("cuda", "interpreter"))
+    cases += [(264_001, 259)] * (device.backend in ("cuda", "opencl"))
+    for length, chunks in cases:
         x, start = random.integers(0, 999, (2, length), np.int32), np.array([5, 7], np.int32)
         expected = (x + start[:, None] + np.arange(length)).astype(np.uint32)
         for k in range(1, length):

@@ -56,7 +56,7 @@ def _cdist(bench: Bench) -> Iterator[Row]:
         x, y = (inputs.tiled(inputs.normal, (rows, depth), rows) for rows in (4 * cols, cols))
         sample, arrays = inputs.sample_of(len(x)), bench.upload(x, y)
         expected = np.linalg.norm(inputs.take(x, sample)[:, None] - y, axis=-1)
-        found = ops.cdist(*arrays)
+        found = ops.cdist(arrays[0], arrays[1])
         check(inputs.take(found, sample), expected, 1e-5)
 
         def with_torch(torch: Any, points: tuple[NDArray[Any], ...] = (x, y)) -> float:
