@@ -139,7 +139,7 @@ def _reduce(
         )
         specs = spec_of(target), spec_of(values), spec_of(index)
         plan = addressing("scatter_reduce", kernel, *specs, axis, index.ndim == 1, False)
-        arrays = through(values, plan.walked), through(index, plan.index), through(target, plan.indexed)
+        arrays = through(values, plan.walked), through(index, plan.entries), through(target, plan.indexed)
         plan.kernel(*arrays, threads=plan.threads)
 
     if not include_self:

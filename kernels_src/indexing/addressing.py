@@ -37,7 +37,7 @@ class Addressing(NamedTuple):
     kernel: ff.Kernel
     indexed: Spec
     walked: Spec
-    index: Spec
+    entries: Spec
     threads: Shape
     axis: int
 

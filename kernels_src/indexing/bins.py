@@ -1,6 +1,6 @@
 """Finding a value's bin, exactly, whatever a device does to NaN, subnormals and rounding.
 
-A value is compared as a key: an i32 in the same order, or the f64 that NumPy would make of a 64-bit type.
+A value is compared as a key: an i32 in the same order, or for 64 bits the type that NumPy compares in.
 Arithmetic only guesses the bin. Unless the guess is clear of both edges, a table of keys decides.
 """
 
@@ -37,7 +37,7 @@ def key_of(value: Any) -> Any:
 @ff.func
 def bin_of(value: Any, starts: Any, first: Any, last: Any, low: f32, scale: f32, slack: f32) -> i32:
     """The last bin whose start is not above the value, or -1 unless its key is from `first` to `last`."""
-    key = key_of(value)
+    key = value if type(first) is i64 or type(first) is u64 else key_of(value)
     if not first <= key <= last:
         return -1
     place = (f32(value) - low) * scale
@@ -71,9 +71,10 @@ class Table(NamedTuple):
 
 def table_for(edges: NDArray[Any], dtype: np.dtype[Any]) -> Table | None:
     """For values of `dtype` and edges that don't descend. None if no value can lie between them."""
-    edges = edges.astype(np.float64)
+    given, edges = edges, edges.astype(np.float64)
     if dtype.itemsize == 8:
-        starts, last = edges[:-1], edges[-1]
+        keys = given.astype(np.result_type(given, dtype))
+        starts, last = keys[:-1], keys[-1]
     elif dtype.kind in "iu":
         shift = 2**31 if dtype == np.uint32 else 0
         ceilings, last = np.ceil(edges[:-1]) - shift, np.floor(edges[-1]) - shift

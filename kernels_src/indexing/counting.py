@@ -183,8 +183,8 @@ def histogram(x: Any, bins: Any = 10, range: tuple[float, float] | None = None, 
     call = ff.Operands("histogram", x=x, weights=weights)
     x, weights = _bools_as_bytes(call.arrays[0]), call.arrays[1]
     check_dtype("histogram", "x", x, _NUMBERS)
-    dtype, given = _total_type("histogram", x, weights), x.dtype
-    if given.kind in "iu" and given.itemsize == 8 and "f64" not in call.device.limits.wide_types:
+    dtype = _total_type("histogram", x, weights)
+    if x.dtype in (np.int64, np.uint64) and "f64" not in call.device.limits.wide_types:
         x = narrowed(x, must_fit=True)
     found = _bins_for(x, bins, range)
     totals = call.output((found.edges.size - 1,), dtype)
@@ -216,39 +216,31 @@ def _read(extremes: Any, x: ff.DeviceArray, dtype: Any) -> Any:
 
 def _bins_for(x: ff.DeviceArray, bins: Any, bounds: Any) -> _Bins:
     # NumPy's rules for edges know no bf16, and f32 holds all its values.
-    dtype = (
-        x.dtype
-        if x.dtype.kind in "iu" or x.dtype.itemsize > 2 or x.dtype == np.float16
-        else np.dtype(np.float32)
-    )
+    dtype = x.dtype if x.dtype.kind in "iuf" else np.dtype(np.float32)
     if not isinstance(bins, numbers.Number | str):
-        edges = np.asarray(bins.detach().cpu() if hasattr(bins, "detach") else bins)
-        if (
-            edges.ndim != 1
-            or len(edges) < 2
-            or edges.dtype.kind not in "iuf"
-            or not all(edges[:-1] <= edges[1:])
-        ):
-            raise ValueError("histogram: 'bins' must be an integer, or two or more edges that don't descend")
-        return _on_device(x.device, edges, dtype)
+        return _on_device(x.device, _given_edges(bins), dtype)
     count = integer("histogram", "bins", bins, 1, _MOST_BINS)
     if bounds is None:
         keys = _read(_key_range, x, f64 if dtype.itemsize == 8 else i32) if x.size else ()
-        extremes = np.array(
-            [value_of(key, dtype) for key in keys], dtype if dtype.kind == "f" else np.float64
-        )
+        extremes = np.array([value_of(key, dtype) for key in keys], dtype if dtype.kind == "f" else float)
         return _on_device(x.device, _even_edges(extremes, count, None), dtype)
-    if (
-        not np.iterable(bounds)
-        or len(bounds) != 2
-        or not all(isinstance(end, numbers.Real) for end in bounds)
-    ):
+    ends = tuple(bounds) if np.iterable(bounds) else ()
+    if len(ends) != 2 or not all(isinstance(end, numbers.Real) for end in ends):
         raise TypeError(f"histogram: 'range' must be two numbers, not {bounds!r}")
-    return (_given_bins if count <= _KEPT_BINS else _given_bins.__wrapped__)(x.device, dtype, count, *bounds)
+    make = _bins_of_range if count <= _KEPT_BINS else _bins_of_range.__wrapped__
+    return make(x.device, dtype, count, ends[0], ends[1])
+
+
+def _given_edges(bins: Any) -> NDArray[Any]:
+    edges = np.asarray(bins.detach().cpu() if hasattr(bins, "detach") else bins)
+    is_vector = edges.ndim == 1 and len(edges) > 1 and edges.dtype.kind in "iuf"
+    if not (is_vector and np.all(edges[:-1] <= edges[1:])):
+        raise ValueError("histogram: 'bins' must be an integer, or two or more edges that don't descend")
+    return edges
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _given_bins(device: Any, dtype: np.dtype[Any], count: int, low: float, high: float) -> _Bins:
+def _bins_of_range(device: Any, dtype: np.dtype[Any], count: int, low: float, high: float) -> _Bins:
     # These outlive any capture.
     with ff.recording(None):
         return _on_device(device, _even_edges(np.empty(0, dtype), count, (low, high)), dtype)

@@ -50,7 +50,7 @@ def gather_into(
         plan = addressing(
             op, gather_words, spec_of(x), spec_of(result), spec_of(index), axis, index.ndim == 1, True
         )
-        arrays = through(x, plan.indexed), through(index, plan.index), through(result, plan.walked)
+        arrays = through(x, plan.indexed), through(index, plan.entries), through(result, plan.walked)
         plan.kernel(*arrays, wraps, threads=plan.threads)
     else:
         check_now(op, index, x.shape[axis], wraps)

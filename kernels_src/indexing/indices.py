@@ -12,9 +12,9 @@ from fourfold import lang as ff
 from fourfold.lang import Array, i32, i64, u32, u64
 
 from ..arguments import check_dtype, dtypes
+from ..shapes.layouts import Halves
 
 Index = TypeVar("Index")
-Halves = ff.vector(u32, 2)
 INTEGERS = dtypes(ff.i32, ff.i64, ff.i16, ff.i8, ff.u32, ff.u64, ff.u16, ff.u8)
 # No array is this long, so an index that saturates is still out of range.
 MOST = 2**31 - 1
@@ -46,7 +46,7 @@ def resolved(index: Any, extent: i32, wraps: bool) -> tuple[i32, bool]:
 def narrow_integers(wide: Array[Halves], out: Array[i32], is_signed: bool, must_fit: bool) -> None:
     """64-bit integers as i32, for a device that lacks them. Those that don't fit saturate."""
     i = ff.global_id()
-    low, high = i32(wide[i].x), i32(wide[i].y)
+    low, high = i32(wide[i].low), i32(wide[i].high)
     if high == low >> 31 and (is_signed or low >= 0):
         out[i] = low
     else:

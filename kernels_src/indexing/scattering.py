@@ -90,7 +90,7 @@ def scatter_into(
     plan = addressing(
         op, scatter_words, spec_of(result), spec_of(source), spec_of(index), axis, selects, True
     )
-    index, along = through(index, plan.index), 0 if selects else plan.axis
+    index, along = through(index, plan.entries), 0 if selects else plan.axis
     targets = with_extent(index.shape, along, result.shape[axis])
     is_sparse = math.prod(targets) > _SPARSE * index.size
     claims = (ff.empty if is_sparse else ff.zeros)(targets, i32, result.device)

@@ -33,7 +33,7 @@ def axis_of(op: str, axis: Any, rank: int, name: str = "axis") -> int:
 
 def integers(op: str, name: str, given: Any, least: int = -ANY) -> tuple[int, ...]:
     """One integer or a sequence of them."""
-    is_sequence = isinstance(given, Iterable) and getattr(given, "ndim", 1)
+    is_sequence = isinstance(given, Iterable) and getattr(given, "ndim", None) != 0
     return tuple(integer(op, name, each, least) for each in (given if is_sequence else (given,)))
 
 

@@ -14,13 +14,12 @@ from fourfold.lang import Array, f32, f64, i32, u32
 from ..arguments import FLOATS, integer
 from .checks import ANY, element, integers
 from .copying import fill
-from .layouts import WORDS
+from .layouts import WORDS, Halves
 
 __all__ = ["arange", "eye", "full", "linspace"]
 
 T = TypeVar("T")
 Real = TypeVar("Real")
-Halves = ff.vector(u32, 2)
 
 
 @ff.kernel
@@ -31,11 +30,11 @@ def count_words(out: Array[T], start: u32, step: u32) -> None:
 
 
 @ff.kernel
-def count_halves(out: Array[Halves], start: tuple[u32, u32], step: tuple[u32, u32]) -> None:
-    """`count_words` in 64 bits, each number as its low and high halves."""
+def count_halves(out: Array[Halves], start: Halves, step: Halves) -> None:
+    """`count_words` in 64 bits."""
     i = u32(ff.global_id())
-    low = start[0] + i * step[0]
-    high = start[1] + i * step[1] + ff.mulhi(i, step[0]) + u32(low < start[0])
+    low = start.low + i * step.low
+    high = start.high + i * step.high + ff.mulhi(i, step.low) + u32(low < start.low)
     out[ff.global_id()] = Halves(low, high)
 
 
@@ -45,7 +44,7 @@ def space_evenly(
 ) -> None:
     """Steps are counted from `origin`, the element nearest to zero, so that nothing cancels."""
     i = ff.global_id()
-    steps = type(step)(i - origin)
+    steps: Any = f64(i - origin) if type(step) is f64 else f32(i - origin)
     value = ff.fma(steps, step, ff.fma(steps, step_rest, at_origin))
     out[i] = first if i == 0 else last if i == len(out) - 1 else value
 
@@ -95,8 +94,8 @@ def arange(
     length = -((start - stop) // step) if are_integers else math.ceil(max(0, min((stop - start) / step, ANY)))
     result = ff.empty(max(0, length), dtype, device)
     if result.size:
-        last = start + (length - 1) * step
-        _space(result, start, last, step) if dtype in FLOATS else _count(result, start, last, step)
+        write = _space if dtype in FLOATS else _count
+        write(result, start, start + (length - 1) * step, step)
     return result
 
 

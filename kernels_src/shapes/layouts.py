@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fourfold import lang as ff
-from fourfold.lang import Const, i32
+from fourfold.lang import Const, i32, u32
 
 Shape = tuple[int, ...]
 Spec = ff.views.Spec
@@ -19,6 +19,13 @@ Spec = ff.views.Spec
 MAX_AXES = 8
 VECTOR_BYTES = 16
 WORDS: dict[int, Any] = {1: ff.u8, 2: ff.u16, 4: ff.u32, 8: ff.u64}
+
+
+class Halves(NamedTuple):
+    """A 64-bit integer, on any device."""
+
+    low: u32
+    high: u32
 
 
 class Axis(NamedTuple):

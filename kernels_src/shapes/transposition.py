@@ -63,7 +63,7 @@ def permute_boxes(
     WORDS: Const[int],
     THREADS: Const[int],
 ) -> None:
-    """Axis k of `x` is axis `ORDER[k]` of `out`. Launch a block for each box of `out`, which holds at least one.
+    """Axis k of `x` is axis `ORDER[k]` of `out`. Launch a block for each box. `out` holds at least one.
 
     `BOX` need not divide the `RAGGED` axes. A last box moves back inside, and leaves out what it then shares.
     """

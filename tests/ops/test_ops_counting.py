@@ -105,6 +105,13 @@ def test_each_integer(device, dtype):
 
 
 @in_depth
+def test_integers_that_f64_rounds(device):
+    x = 2**60 + np.arange(-600, 600)
+    check_histogram(x, 2**60 + np.array([-3, 0, 1, 500]))
+    check_histogram(x, 2)
+
+
+@in_depth
 def test_bools_and_nothing(device):
     flags = normal(100) > 0
     assert_same(ops.bincount(flags), np.bincount(flags).astype(np.int32))

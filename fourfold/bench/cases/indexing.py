@@ -1,4 +1,4 @@
-"""Gather, scatter-add and histogram, against PyTorch. Its indices are i64, as it demands, and ours are i32."""
+"""Gather, scatter-add and histogram, against PyTorch. Its indices are i64, as usual, and ours are i32."""
 
 from __future__ import annotations
 
