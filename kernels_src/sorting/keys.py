@@ -19,7 +19,7 @@ from ..arguments import FLOATS, dtypes
 T = TypeVar("T")
 SIGNED = dtypes(ff.i8, ff.i16, ff.i32, ff.i64)
 ORDERED = dict.fromkeys([*FLOATS, *SIGNED, *dtypes(ff.u8, ff.u16, ff.u32, ff.u64), np.dtype(bool)])
-_WORDS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: np.dtype(np.uint32), 8: np.dtype(np.uint32)}
+_WORDS: dict[int, Any] = {size: np.dtype(f"u{min(size, 4)}") for size in (1, 2, 4, 8)}
 
 
 class Order(NamedTuple):

@@ -72,7 +72,7 @@ def count_by_masks(digit: i32, counters: Array[i32], masks: Array[i32]) -> i32:
     if lane == TEAM - 1 - ff.clz(peers):
         ff.atomic_xor(masks, slot, peers)
         counters[slot] = earlier + below + 1
-    return earlier + below
+    return int(earlier + below)
 
 
 @ff.func
@@ -131,4 +131,4 @@ def scan_counters(counters: Array[i32]) -> None:
 
 @ff.func
 def sorted_place(ranked: i32, counters: Array[i32]) -> i32:
-    return counters[ff.thread_id() // TEAM * DIGITS + (ranked & (DIGITS - 1))] + (ranked >> DIGIT_BITS)
+    return int(counters[ff.thread_id() // TEAM * DIGITS + (ranked & (DIGITS - 1))] + (ranked >> DIGIT_BITS))

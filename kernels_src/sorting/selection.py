@@ -57,7 +57,7 @@ def count_matches(keys: Any, prefix: u32, shift: i32, histogram: Array[i32]) -> 
         if key & higher == prefix:
             ff.atomic_add(histogram, digit_of(key, shift), 1)
     ff.barrier()
-    return histogram[ff.thread_id()]
+    return int(histogram[ff.thread_id()])
 
 
 @ff.func

@@ -22,8 +22,10 @@ from .sort import Rows, sort_into
 
 __all__ = ["median", "mode", "percentile", "quantile"]
 
-T, Float, Result = TypeVar("T"), TypeVar("Float"), TypeVar("Result")
-_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.round}
+T = TypeVar("T")
+Float = TypeVar("Float")
+Result = TypeVar("Result")
+_ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": np.round}
 _METHODS = ("linear", "midpoint", *_ROUNDINGS)
 
 
