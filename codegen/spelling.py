@@ -211,6 +211,8 @@ def spellings(target: Target, fast_math: bool = False) -> dict[str, str | None]:
         table |= {name: f"ff_{name}" for name in ("encode_bf16", "pack_bf16", "pack_f16")}
     if target.inline_ptx:
         table |= _INLINE_PTX
+    if target.wide_products:
+        table["mulhi.u32"] = "ff_mulhi"
     if target.cpu:
         table |= {f"{name}.f32": None for name in _CALLS_ON_CPU} | {"decode_f16": None} | _LIBRARY_ON_CPU
     return table

@@ -29,6 +29,8 @@ class Target:
     declares_extensions: bool = True
     # Whether OpenCL C may hold inline PTX, as on NVIDIA's driver, which offers subgroups in no other way.
     inline_ptx: bool = False
+    # Whether WGSL may use wgpu's `u64` for the upper half of a product, which else takes four products.
+    wide_products: bool = False
     # Whether the device is a CPU, which wants long simple loops instead of many threads.
     cpu: bool = False
     # Whether the driver ends long loops early without a word, so that kernels must notice it.

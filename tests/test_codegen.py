@@ -235,3 +235,13 @@ def test_a_barrier_orders_global_memory_only_between_accesses_to_what_changes(ca
     source = export(WGSL, reverse).source
     assert "workgroupBarrier()" in source
     assert ("storageBarrier()" in source) == orders_global
+
+
+@ff.kernel
+def upper_halves(x: Array[u32]):
+    x[ff.global_id()] = ff.mulhi(x[ff.global_id()], u32(0xD2511F53))
+
+
+def test_wgsl_uses_64_bit_products_only_where_the_device_has_them():
+    assert "u64" not in export(WGSL, upper_halves).source
+    assert "u64(a) * u64(b)" in export(dataclasses.replace(WGSL, wide_products=True), upper_halves).source

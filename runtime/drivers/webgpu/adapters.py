@@ -21,7 +21,7 @@ from ...device import Device
 from ..common import first_line
 from .device import WebGPUDevice
 
-_FEATURES = {"subgroup", "timestamp-query", "shader-f16"}
+_FEATURES = {"subgroup", "timestamp-query", "shader-f16", "shader-int64"}
 # NVIDIA and lavapipe. Other drivers choose a width for each shader, and wgpu does not report the range.
 _FIXED_WIDTH_VENDORS = (0x10DE, 0x10005)
 _PROBE_THREADS = 128
@@ -104,6 +104,7 @@ def _open(adapter: Any) -> WebGPUDevice:
             limits["max-storage-buffers-per-shader-stage"], limits["max-bindings-per-bind-group"] - 1
         ),
         declares_extensions=False,
+        wide_products="shader-int64" in gpu.features,
     )
     device = WebGPUDevice(gpu, adapter.info["device"], "cpu" if software else "gpu", target)
     width = _subgroup_width(device, adapter)
