@@ -64,7 +64,6 @@ def pcg64_draws(out: Array[T], seed: Words4, stream: Words4, NORMAL: Const[bool]
 
 
 pcg64_uniform_f32 = pcg64_draws.specialize(T=f32, NORMAL=False)
-pcg64_randn_f32 = pcg64_draws.specialize(T=f32, NORMAL=True)
 
 
 def _fill(

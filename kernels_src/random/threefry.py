@@ -43,7 +43,6 @@ def threefry_draws(out: Array[T], key: Words8, counter: Words8, NORMAL: Const[bo
 
 
 threefry_uniform_f32 = threefry_draws.specialize(T=f32, NORMAL=False)
-threefry_randn_f32 = threefry_draws.specialize(T=f32, NORMAL=True)
 
 
 def _fill(

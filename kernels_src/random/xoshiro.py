@@ -97,7 +97,6 @@ def xoshiro256_draws(
 
 
 xoshiro256_uniform_f32 = xoshiro256_draws.specialize(T=f32, NORMAL=False)
-xoshiro256_randn_f32 = xoshiro256_draws.specialize(T=f32, NORMAL=True)
 
 
 def _product(a: int, b: int) -> int:

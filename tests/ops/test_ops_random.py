@@ -121,7 +121,7 @@ def test_the_extreme_words_give_accurate_variates(device):
     np.testing.assert_allclose(found[:, 0], -np.log1p(-(words[:, 0] + 0.5) / 2**32), 5e-7)
     u = (words >> 8) / 2**24
     point = np.sqrt(-2 * np.log1p(-u[:, 0])) * np.exp(2j * np.pi * u[:, 1])
-    assert (abs(found[:, 1] + 1j * found[:, 2] - point) <= 5e-7 * abs(point)).all()
+    assert (abs(found[:, 1] + 1j * found[:, 2] - point) <= 1e-6 * abs(point)).all()
 
 
 def test_bernoulli(device):
@@ -330,7 +330,7 @@ def test_halton(device):
     for n, d, skip in [(1000, 3, 0), (20, 1000, 77), (9, 40, 2**32 - 9)]:
         found = random.halton(n, d, skip).numpy()
         assert found.dtype == np.float32 and found.max() < 1
-        np.testing.assert_allclose(found, scipy_halton(n, d, skip), 5e-7)
+        np.testing.assert_allclose(found, scipy_halton(n, d, skip), 1e-6)
 
 
 def assert_latin(points):

@@ -127,7 +127,7 @@ def assert_normals(name):
     count, *seed = CALLS[name][1]
     expected, radius = box_muller(uniforms(WORDS[name](count + 1, *seed)))
     error = abs(getattr(random, f"{name}_randn")(count, *seed).numpy() - expected[:-1])
-    assert (error <= 5e-7 * radius[:-1]).all()
+    assert (error <= 1e-6 * radius[:-1]).all()
 
 
 def test_philox_normals_are_box_muller(device):

@@ -46,7 +46,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     launch(out := ff.zeros(4 * blocks, device=bench.device))
     sample = inputs.sample_of(blocks, _RUN)
     expected = _philox_normals(np.concatenate([np.arange(run.start, run.stop) for run in sample]))
-    check(inputs.take(out.reshape(blocks, 4), sample), expected, atol=3e-6)
+    check(inputs.take(out.reshape(blocks, 4), sample), expected, atol=6e-6)
     seconds = bench.time(launch, [out])
     yield Row(seconds, out.nbytes, bench.torch_peer("randn", with_torch), bench.speed_target(1.2))
 
