@@ -1,5 +1,7 @@
 """Everything that is measured. A family of ops adds a module with its `CASES` here."""
 
+from dataclasses import replace
+
 from . import (
     attention,
     convolution,
@@ -21,6 +23,8 @@ from . import (
     sorting,
 )
 
+_ARRAY_FAMILIES = (elementwise, reductions, shapes, indexing, sorting, fft, random)
+
 CASES = [
     *inplace.CASES,
     *normalization.CASES,
@@ -29,14 +33,8 @@ CASES = [
     *ggml.CASES,
     *attention.CASES,
     *convolution.CASES,
-    *fft.CASES,
-    *elementwise.CASES,
-    *random.CASES,
     *fusion.CASES,
-    *reductions.CASES,
-    *shapes.CASES,
-    *indexing.CASES,
-    *sorting.CASES,
+    *(replace(case, share_of_cuda=0.6) for family in _ARRAY_FAMILIES for case in family.CASES),
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,
