@@ -21,7 +21,8 @@ def _joe_kuo(count: int) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
     with (resources.files(__package__) / "joe_kuo.npz").open("rb") as file, np.load(file) as data:
         polynomials = np.cumsum(data["gaps"][:count], dtype=np.int64)
         planes = np.unpackbits(data["planes"], axis=1, count=count)
-    initial, first = [], 0
+    initial: list[NDArray[np.int64]] = []
+    first = 0
     while first < len(planes):
         bits = len(initial)
         initial.append(1 + (2 << np.arange(bits)) @ planes[first : first + bits])

@@ -21,7 +21,7 @@ _RUN = 16
 def _philox_normals(blocks: NDArray[Any]) -> NDArray[np.float64]:
     """The four normals of each of these blocks."""
     mask, (k0, k1) = 2**32 - 1, (_SEED, 0)
-    c0 = blocks.astype(np.uint64)
+    c0: Any = blocks.astype(np.uint64)
     c1 = c2 = c3 = np.zeros_like(c0)
     for _ in range(10):
         a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
