@@ -9,7 +9,7 @@ from fourfold import lang as ff
 from fourfold.lang import Const
 
 from . import coefficients as fits
-from .numerics import Real, cos_pi, entry, modulo_two, polynomial, product_excess, real, sin_pi
+from .numerics import Real, cos_pi, entry, long_modulo_two, polynomial, product_excess, real, sin_pi
 
 _WAVES = -2.5
 # Further out, even twice the precision can't place the waves. SciPy stops here too.
@@ -33,7 +33,7 @@ def _power(x: Real, factor: Any) -> tuple[Real, Real]:
 @ff.func
 def _wave(depth: Real, second_kind: Const[bool]) -> Real:
     head, tail = _power(depth, fits.TWO_THIRDS_OVER_PI)
-    phase, inverse = modulo_two(head) + modulo_two(tail), 1 / math.pi / head
+    phase, inverse = long_modulo_two(head, tail), 1 / math.pi / head
     p = polynomial(inverse, fits.AIRY_IN_PHASE)
     q = polynomial(inverse, fits.AIRY_QUADRATURE) * inverse
     sine, cosine = sin_pi(phase), cos_pi(phase)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fourfold import lang as ff
 
-from .numerics import Real, by_width, epsilon, least_normal
+from .numerics import Real, by_width, epsilon, fenced, least_normal
 
 # For f32 and f64. More would gather too much error to be accepted.
 _MAX_TERMS = 1024, 4096
@@ -61,7 +61,7 @@ def difference(a: Real, b: Real) -> Sum:
 @ff.func
 def plus(a: Sum, n: Real) -> Real:
     """For a whole n. Where the result is small, it is exact."""
-    return (a.large + n) + a.small
+    return fenced(a.large + n) + a.small
 
 
 @ff.func

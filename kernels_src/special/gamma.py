@@ -14,6 +14,7 @@ from .numerics import (
     by_width,
     cos_pi,
     entry,
+    fenced,
     is_pole,
     is_whole,
     modulo_two,
@@ -149,10 +150,10 @@ def beta(a: T, b: T) -> Any:
         return math.nan
     low, high = ff.fmin(real(a), real(b)), ff.fmax(real(a), real(b))
     total = low + high
-    if is_pole(high) or (is_pole(low) and not (is_whole(high) and total <= 0.0)):
+    if is_pole(high) or (is_pole(low) and not (is_whole(high) and -math.inf < total <= 0.0)):
         return math.inf
     if ff.isinf(total):
-        return math.nan if ff.isinf(low) or low < 0.0 else 0.0
+        return math.nan if ff.isinf(low) else ff.copysign(math.inf, sin_pi(low)) if low < 0.0 else 0.0
     # Reflection takes each negative case to a positive one, or to its reciprocal.
     first, second, scale, is_reciprocal = low, high, type(low)(1.0), False
     if low < 0.0:
@@ -162,7 +163,7 @@ def beta(a: T, b: T) -> Any:
         elif is_whole(low):
             first, scale = 1.0 - total, cos_pi(high)
         else:
-            scale = sin_pi(modulo_two(low) + modulo_two(high)) / sine
+            scale = sin_pi(fenced(modulo_two(low)) + fenced(modulo_two(high))) / sine
             if high > 0.0:
                 first = 1.0 - total
             else:

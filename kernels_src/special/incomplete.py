@@ -89,7 +89,7 @@ def _quantile(tail_at: Any, shapes: Any, p: Real, low: Real, high: Real, point: 
     The logarithm of each tail is concave in that of the point, so the steps can't cycle.
     """
     log_lower, log_upper, reach = ff.log(p), ff.log1p(-p), by_width(p, 80.0, 700.0)
-    for _ in range(_MAX_STEPS):
+    for count in range(_MAX_STEPS):
         tail = tail_at(shapes, point)
         slope, wanted = (tail.slope, log_lower) if tail.is_lower else (-tail.slope, log_upper)
         step = ff.clamp((wanted - tail.log) / slope, -reach, reach)
@@ -100,7 +100,8 @@ def _quantile(tail_at: Any, shapes: Any, p: Real, low: Real, high: Real, point: 
         )
         is_close = abs(step) * ff.fmax(tail.slope, 1.0) < ff.sqrt(epsilon(p))
         is_noise = abs(wanted - tail.log) <= -2.0 * epsilon(p) * wanted
-        if is_close or is_noise or abs(point - last) <= 2.0 * epsilon(p) * last:
+        # A distribution that is only a few floats wide can make the point hop among them.
+        if is_close or is_noise or abs(point - last) <= (2.0 + 0.25 * type(p)(count)) * epsilon(p) * last:
             return point
     return math.nan
 

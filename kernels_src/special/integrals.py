@@ -8,7 +8,18 @@ from typing import Any
 from fourfold import lang as ff
 
 from .coefficients import ERFINV, ERFINV_FAR, FRESNEL_C, FRESNEL_F, FRESNEL_G, FRESNEL_S
-from .numerics import Real, by_width, cos_pi, epsilon, modulo_two, polynomial, product_excess, real, sin_pi
+from .numerics import (
+    Real,
+    by_width,
+    cos_pi,
+    epsilon,
+    long_modulo_two,
+    modulo_two,
+    polynomial,
+    product_excess,
+    real,
+    sin_pi,
+)
 
 _FRESNEL_FAR = 1.5
 # Enough for the means of 1 and 2^-512 to meet.
@@ -48,7 +59,7 @@ def _half_square(x: Real) -> Real:
     if not 1.0 < abs(x) < by_width(x, 2.0**25, 2.0**54):
         return modulo_two(0.5 * x * x)
     square = x * x
-    return modulo_two(0.5 * square) + modulo_two(0.5 * product_excess(abs(x), abs(x), square))
+    return long_modulo_two(0.5 * square, 0.5 * product_excess(abs(x), abs(x), square))
 
 
 @ff.func

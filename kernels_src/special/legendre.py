@@ -68,7 +68,7 @@ def _associated(n: i32, m: i32, x: Real, gap: Real, sine: Real, normalised: Cons
 def eval_legendre(n: Any, x: Any) -> Any:
     """The Legendre polynomial of degree n."""
     t = real(x)
-    if not _is_index(real(n)):
+    if not _is_index(real(n)) or ff.isnan(t):
         return math.nan
     return _gegenbauer(_degree(real(n)), 0, t, 1.0 - abs(t))[0]
 

@@ -64,9 +64,29 @@ def is_pole(x: Real) -> Any:
 
 
 @ff.func
+def fenced(x: Real) -> Real:
+    """A finite x, in a form through which a WGSL driver can't regroup a sum."""
+    return ff.fmin(x, 3.4e38) if type(x) is f32 else x
+
+
+@ff.func
 def modulo_two(x: Real) -> Real:
     """From -1 to 1, and exact. The explicit fma keeps a product that gave x from being fused into it."""
     return ff.fma(-2.0, ff.round(0.5 * x), x)
+
+
+@ff.func
+def long_modulo_two(head: Real, tail: Real) -> Real:
+    """head + tail, less an even number. `head` is at least 1/2, and `tail` has what its rounding lost."""
+    if type(head) is f32:
+        bits = ff.bitcast(head, u32)
+        return f32(i32(_mantissa(bits) << ((bits >> 23) - 120))) * 2.0**-30 + fenced(modulo_two(tail))
+    return modulo_two(head) + modulo_two(tail)
+
+
+@long_modulo_two.derivative
+def _long_modulo_slopes(head: Real, tail: Real) -> Any:
+    return 1.0, 1.0
 
 
 @ff.func
