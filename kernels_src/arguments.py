@@ -67,3 +67,11 @@ def real(op: str, name: str, value: Any) -> float:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"{op}: '{name}' must be a number, not {type(value).__name__}")
+
+
+def pair(op: str, name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{op}: '{name}' must be one value or a pair, not {value}")
+    return value[0], value[1]
