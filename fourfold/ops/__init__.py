@@ -40,6 +40,12 @@ _FAMILIES = {
     ),
     "normalization.softmax": ("softmax",),
     "normalization.norms": ("rms_norm", "layer_norm"),
+    "pooling.windows": (
+        *("adaptive_avg_pool_2d", "adaptive_avg_pool_2d_backward", "avg_pool2d_nhwc"),
+        *("avg_pool_2d", "avg_pool_2d_backward", "max_pool2d_nhwc"),
+        *("max_pool_2d", "max_pool_2d_backward", "upsample_2d"),
+        *("upsample_2d_backward",),
+    ),
     "quantized.ggml": ("quantize", "dequantize"),
     "quantized.ggml_matmul": ("quantized_matmul",),
     "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
@@ -80,6 +86,7 @@ if TYPE_CHECKING:
     from ..kernels_src.matmul.products import *  # noqa: F403
     from ..kernels_src.normalization.norms import *  # noqa: F403
     from ..kernels_src.normalization.softmax import *  # noqa: F403
+    from ..kernels_src.pooling.windows import *  # noqa: F403
     from ..kernels_src.quantized.ggml import *  # noqa: F403
     from ..kernels_src.quantized.ggml_matmul import *  # noqa: F403
     from ..kernels_src.quantized.int4 import *  # noqa: F403
