@@ -19,6 +19,8 @@ from .schema import Input
 
 # Takes the results' gradients, the inputs, and which inputs want one. Gives one or None for each input.
 Gradients = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
+# As a number of results: as many as a call gives.
+SEVERAL = -1
 
 
 @dataclass(frozen=True)
@@ -193,30 +195,34 @@ def of_kernel(
     return Adapter(op.inputs, len(outputs), op.run, op.fake, None if mutated else op.gradients)
 
 
-def of_function(function: Callable[..., Any], mutated: Sequence[str]) -> Adapter:
+def of_function(
+    function: Callable[..., Any], mutated: Sequence[str], declare: Callable[..., Input] = schema.of_python
+) -> Adapter:
     signature = inspect.signature(function, eval_str=True)
     # A custom op makes its own results.
     parameters = [p for p in signature.parameters.values() if (p.name, p.default) != ("out", None)]
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise TypeError(f"{function.__name__}: a custom op can't take *args or **kwargs")
-    inputs = [schema.of_python(p.name, p.annotation, p.default) for p in parameters]
+    inputs = [declare(p.name, p.annotation, p.default) for p in parameters]
     call, returns = (
         _by_position(function, signature.replace(parameters=parameters)),
         signature.return_annotation,
     )
     if typing.get_origin(returns) is tuple:
-        results = len(typing.get_args(returns))
+        results = SEVERAL if ... in typing.get_args(returns) else len(typing.get_args(returns))
     else:
         results = int(not (returns is None or (mutated and returns in (Any, signature.empty))))
 
+    pack: Callable[[Sequence[Any]], Any] = list if results == SEVERAL else _packed
+
     def run(*values: Any) -> Any:
         found = as_tuple(call(*values))[: None if results else 0]
-        if len(found) != results or not all(map(torch.is_tensor, found)):
+        if results not in (len(found), SEVERAL) or not all(map(torch.is_tensor, found)):
             raise TypeError(
                 f"{function.__name__} must return {results} tensor{'s' * (results != 1)}; to return another "
                 "number, annotate it as in `-> tuple[Tensor, Tensor]`"
             )
-        return _packed(found)
+        return pack(found)
 
     def fake(*values: Any) -> Any:
         """Only running the function tells its results' shapes, which then hold for these sizes alone."""
@@ -224,14 +230,14 @@ def of_function(function: Callable[..., Any], mutated: Sequence[str]) -> Adapter
             return None
         with torch.utils._python_dispatch._disable_current_modes():
             found = as_tuple(run(*map(_example, values)))
-        return _packed(
-            [torch.empty_strided(r.shape, r.stride(), dtype=r.dtype, device=r.device) for r in found]
-        )
+        return pack([torch.empty_strided(r.shape, r.stride(), dtype=r.dtype, device=r.device) for r in found])
 
     return Adapter(inputs, results, run, fake)
 
 
 def _example(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_example, value))
     if not torch.is_tensor(value):
         return (int if isinstance(value, torch.SymInt) else float)(value) if _is_symbolic(value) else value
     shape, strides = [*map(int, value.shape)], [*map(int, value.stride())]

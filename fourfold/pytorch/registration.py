@@ -11,8 +11,8 @@ import torch
 
 from ..runtime.fusion.elementwise import Elementwise
 from ..runtime.kernel import Kernel
-from . import adapters, schema
-from .adapters import Adapter, Gradients, as_tuple
+from . import adapters, library, schema
+from .adapters import SEVERAL, Adapter, Gradients, as_tuple
 
 _uses_of_name: collections.Counter[str] = collections.Counter()
 
@@ -40,6 +40,12 @@ def torch_op(
         adapter = adapters.of_kernel(function, outputs or {}, mutated, launch)
     elif outputs or launch:
         raise TypeError("outputs=, threads= and blocks= are for kernels")
+    elif library.is_library_op(function):
+        own = backward or (None if mutated else library.backward_of(function))
+        if own and library.is_library_op(own):
+            adapter, backward = library.of_op(function, own, mutated), None
+        else:
+            adapter = library.of_op(function, None, mutated)
     elif isinstance(function, Elementwise):
         adapter = adapters.of_elementwise(function)
     else:
@@ -52,13 +58,15 @@ def torch_op(
             "a number here, so annotate tensors with a type such as ff.f32, or not at all"
         )
     name = name or _fresh_name(function.__name__)
-    returns = "Tensor" if adapter.results == 1 else f"({', '.join(['Tensor'] * adapter.results)})"
+    returns = {1: "Tensor", SEVERAL: "Tensor[]"}.get(
+        adapter.results, f"({', '.join(['Tensor'] * adapter.results)})"
+    )
 
     def run(*values: Any) -> Any:
         results = adapter.run(*schema.completed(adapter.inputs, values))
         if adapter.results == 1:
             return _unshared([results], values)[0]
-        return results and tuple(_unshared(results, values))
+        return results and type(results)(_unshared(results, values))
 
     op = torch.library.custom_op(
         name, run, mutates_args=mutated, schema=f"({schema.declared(adapter.inputs, mutated)}) -> {returns}"
@@ -139,8 +147,9 @@ def _register_gradients(op: Any, name: str, adapter: Adapter, gradients: Gradien
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         values = [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
         given = len(ctx.needs_input_grad)
-        wanted = [*ctx.needs_input_grad, *[False] * (len(values) - given)]
-        found = iter(backward_op(list(grads), wanted, *values))
+        wanted = [*(each is True for each in ctx.needs_input_grad), *[False] * (len(values) - given)]
+        each_grad = grads[0] if adapter.results == SEVERAL else grads
+        found = iter(backward_op(list(each_grad), wanted, *values))
         return tuple(next(found) if is_wanted else None for is_wanted in wanted[:given])
 
     op.register_autograd(backward, setup_context=setup_context)

@@ -67,7 +67,7 @@ def declared(inputs: Sequence[Input], mutated: Sequence[str] = (), defaults: boo
     for position, each in enumerate(inputs):
         spelling = each.type.replace("Tensor", f"Tensor(a{position}!)") if each.name in mutated else each.type
         value = json.dumps(each.default) if isinstance(each.default, str) else each.default
-        if each.default is not _NO_DEFAULT and not _is_literal(each.default):
+        if each.default is not _NO_DEFAULT and (each.type == "Any" or not _is_literal(each.default)):
             spelling, value = spelling.rstrip("?") + "?", None
         # Only the last arguments of a schema may have defaults.
         has_default = defaults and all(later.default is not _NO_DEFAULT for later in inputs[position:])
