@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, TypeVar
 
 from fourfold import lang as ff
 from fourfold.lang import Array, Const, bf16, f16, f32
 
-from ..arguments import FLOATS, as_rows, check_array, real, row_length
+from ..arguments import FLOATS, as_rows, row_length
 from .blocks import choose_block
+from .parameters import epsilon, optional_vector
 
 __all__ = ["layer_norm", "rms_norm"]
 
@@ -91,8 +91,8 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
     op = "rms_norm"
     call = ff.Operands(op, x=x, weight=weight, out=out)
     x, weight = call.arrays
-    cols, eps = row_length(op, "x", x, FLOATS), _epsilon(op, eps)
-    weight, weighted = _vector(op, "weight", weight, x)
+    cols, eps = row_length(op, "x", x, FLOATS), epsilon(op, eps)
+    weight, weighted = optional_vector(op, "weight", weight, x)
     result = call.output(x.shape, x.dtype, in_place=True)
     if x.size:
         block, _ = choose_block(call.device, cols)
@@ -105,28 +105,12 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
     op = "layer_norm"
     call = ff.Operands(op, x=x, weight=weight, bias=bias, out=out)
     x, weight, bias = call.arrays
-    cols, eps = row_length(op, "x", x, FLOATS), _epsilon(op, eps)
-    weight, weighted = _vector(op, "weight", weight, x)
-    bias, biased = _vector(op, "bias", bias, x)
+    cols, eps = row_length(op, "x", x, FLOATS), epsilon(op, eps)
+    weight, weighted = optional_vector(op, "weight", weight, x)
+    bias, biased = optional_vector(op, "bias", bias, x)
     result = call.output(x.shape, x.dtype, in_place=True)
     if x.size:
         block, is_long = choose_block(call.device, cols)
         arrays = as_rows(x), weight, bias, as_rows(result)
         layer_norm_rows(*arrays, eps, block, weighted, biased, is_long, blocks=x.size // cols)
     return call.finish()
-
-
-def _epsilon(op: str, eps: Any) -> float:
-    if not 0.0 < (number := real(op, "eps", eps)) < math.inf:
-        raise ValueError(f"{op}: 'eps' must be finite and above 0, not {eps}")
-    return number
-
-
-def _vector(
-    op: str, name: str, vector: ff.DeviceArray | None, x: ff.DeviceArray
-) -> tuple[ff.DeviceArray, bool]:
-    """What to pass for an optional vector, and whether to read it. `x` stands in for a missing one."""
-    if vector is None:
-        return x, False
-    check_array(op, name, vector, x.dtype, x.shape[-1:])
-    return vector, True
