@@ -39,6 +39,14 @@ _FAMILIES = {
         *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
     ),
     "normalization.softmax": ("softmax",),
+    "normalization.batch": (
+        "batch_norm",
+        "batch_norm_2d",
+        "batch_norm_2d_with_stats",
+        "batch_norm_2d_running_update",
+    ),
+    "normalization.fused": ("fused_add_rms_norm", "fused_add_layer_norm", "rms_norm_gated"),
+    "normalization.groups": ("group_norm", "group_norm_nhwc"),
     "normalization.norms": ("rms_norm", "layer_norm"),
     "pooling.windows": (
         *("adaptive_avg_pool_2d", "adaptive_avg_pool_2d_backward", "avg_pool2d_nhwc"),
@@ -84,6 +92,9 @@ if TYPE_CHECKING:
     from ..kernels_src.indexing.scattering import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
+    from ..kernels_src.normalization.batch import *  # noqa: F403
+    from ..kernels_src.normalization.fused import *  # noqa: F403
+    from ..kernels_src.normalization.groups import *  # noqa: F403
     from ..kernels_src.normalization.norms import *  # noqa: F403
     from ..kernels_src.normalization.softmax import *  # noqa: F403
     from ..kernels_src.pooling.windows import *  # noqa: F403
