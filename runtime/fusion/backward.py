@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from .elementwise import Elementwise, Typed
 
 # The steps of a thread's walk. More make the partial sums smaller, and fewer leave more threads.
-_MAX_STEPS, _MAX_STEPS_IN_ROW = 64, 16
+_MAX_STEPS, _MAX_STEPS_IN_ROW = 128, 16
 _MIN_STEPS = 4
-_ENOUGH_THREADS = {"gpu": 2**18, "cpu": 2**10}
-# Runs that a thread takes in each step across rows. Two keep enough loads in flight. More shrink a sum along
-# the last axis that can't use the walk.
-_SEGMENTS, _SUMMED_SEGMENTS = 2, 4
+# About as many as a large GPU runs at once, so that no last wave is left half empty.
+_ENOUGH_THREADS = {"gpu": 2**17, "cpu": 2**10}
+# Runs that a thread takes in each step across rows, where a sum along the last axis can't use the walk.
+_SUMMED_SEGMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ def _with_walk(
 
     walked = min(range(form.rank), key=partial_size)
     is_left_out = any(last not in kept and walked in kept for kept in summed)
-    grid, segments = grid_for(walked), _SUMMED_SEGMENTS if is_left_out else _SEGMENTS
+    grid, segments = grid_for(walked), _SUMMED_SEGMENTS if is_left_out else 1
     if walked == last or grid[last] % segments or grid[last] < 8 * segments:
         segments = 1
     grid[last] //= segments
