@@ -18,6 +18,8 @@ class Target:
     max_groups_x: int = 0
     # Storage buffers that an entry point may bind; 0 if there is no practical limit.
     max_buffers: int = 0
+    # All of a thread's local arrays together; 0 if there is no stated limit.
+    max_local_bytes: int = 0
     # Whether memory that is written may be bound to two arguments.
     overlapping_bindings: bool = True
     # Whether the host can hand over a pointer into the middle of a buffer.
@@ -61,6 +63,7 @@ WGSL = Target(
     16 * 1024,
     max_groups_x=65535,
     max_buffers=8,
+    max_local_bytes=8192,
     overlapping_bindings=False,
     pointers=False,
     strict_uniformity=True,

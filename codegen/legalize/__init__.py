@@ -23,7 +23,7 @@ from .machine import NATIVE_WIDTH, Variable
 from .operations import lower_operations
 from .pointers import PointerStorage
 from .status import has_long_loops, lower_failures, watch_loops
-from .support import check_depth, check_shared_bytes, check_support
+from .support import check_depth, check_local_bytes, check_shared_bytes, check_support
 from .words import WordStorage
 
 
@@ -62,6 +62,8 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings)
     shared_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
+    local_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "local")
+    check_local_bytes(kernel, local_bytes, target)
     kernel = merge_copies(tidy(lower_operations(storage.run(), target)))
     check_depth(kernel, target)
     uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)

@@ -45,6 +45,17 @@ def check_shared_bytes(kernel: ir.Kernel, size: int, target: Target) -> None:
         )
 
 
+def check_local_bytes(kernel: ir.Kernel, size: int, target: Target) -> None:
+    """Past WGSL's limit WebKit refuses a shader, and NVIDIA's Vulkan driver loses the device."""
+    if target.max_local_bytes and size > target.max_local_bytes:
+        raise UnsupportedError(
+            f"'{kernel.name}' needs {size} bytes of local arrays, "
+            f"but {target.name} allows {target.max_local_bytes}",
+            kernel.span,
+            "use smaller or fewer local arrays, or a scratch array as an argument",
+        )
+
+
 def check_depth(kernel: ir.Kernel, target: Target) -> None:
     """Browsers count a level for each statement that holds others, and one for each pair of braces."""
 

@@ -208,7 +208,8 @@ def test_subnormals_are_kept_or_flushed_and_nothing_else(device):
     values = (1e-45, -1e-40, TINY, -1.5 * TINY, 0)
     x, y = pairs(values, values, np.float32)
     got = tabulate(small, x, y, 9, np.float32)
-    results = oracle(x, y, 1e-40), oracle(flushed(x), flushed(y), 0)
+    # A literal may be flushed when the shader is compiled, whatever becomes of the arguments.
+    results = oracle(x, y, 1e-40), oracle(x, y, 0), oracle(flushed(x), flushed(y), 0)
     allowed = np.any([got == each for result in results for each in (result, flushed(result))], axis=0)
     # A device that compares subnormals as zeros may pick either.
     allowed[4] |= (flushed(x) == flushed(y)) & ((got[4] == x) | (got[4] == y))
@@ -424,9 +425,6 @@ def test_nesting_near_the_languages_limit(device, tmp_path, form):
 
 
 def test_local_arrays_that_together_pass_what_wgsl_promises(device):
-    if device.name.startswith("llvmpipe"):
-        pytest.skip("lavapipe takes minutes to compile local arrays this large")
-
     @ff.kernel
     def run(out: Array[i32], n: i32):
         i = ff.global_id()
@@ -435,8 +433,12 @@ def test_local_arrays_that_together_pass_what_wgsl_promises(device):
         out[i] = first[n + 1] + second[2046]
 
     out = np.zeros(3, np.int32)
-    run(out, 2000, threads=3)
-    assert out.tolist() == [0, 7, 0]
+    if device.backend in ("webgpu", "chromium"):
+        with pytest.raises(ff.CompileError, match="needs 16384 bytes of local arrays, but wgsl allows 8192"):
+            run(out, 2000, threads=3)
+    else:
+        run(out, 2000, threads=3)
+        assert out.tolist() == [0, 7, 0]
 
 
 @pytest.mark.parametrize("passes", [(1, 70_000), (300, 300)], ids=str)
