@@ -37,7 +37,7 @@ def _find(backend):
 def _suits(backend, test):
     if backend not in (*harness.NAMES, "chromium"):
         return True
-    if test.path.stem in _DRIVERS_ONLY or test.get_closest_marker("drivers_only"):
+    if backend not in BACKENDS or test.path.stem in _DRIVERS_ONLY or test.get_closest_marker("drivers_only"):
         return False
     return backend != "chromium" or _LANGUAGE in test.path.parents
 

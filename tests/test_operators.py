@@ -243,4 +243,4 @@ def test_bad_indices():
 
 def test_importing_fourfold_loads_no_op():
     code = "import sys, fourfold; print([each for each in sys.modules if 'kernels_src' in each])"
-    assert subprocess.check_output([sys.executable, "-I", "-c", code], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == "[]"

@@ -63,7 +63,7 @@ def tree(folder):
 # Notebooks, threads and pickles
 
 
-def test_the_checker_quotes_a_notebooks_cells(tmp_path):
+def test_the_checker_quotes_the_cells_of_ipython(tmp_path):
     cells = [
         "import fourfold as ff",
         "@ff.func\ndef put(x):\n    x[0] = ff.global_id()",

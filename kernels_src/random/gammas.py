@@ -54,7 +54,8 @@ def gamma_parts(shape: Any, key: Wide, index: i32, stream: i32) -> Any:
 def times_exp(x: Any, exponent: Any) -> Any:
     """`x exp(exponent)`, which may be in range where the second factor is not."""
     root = ff.exp(min(0.5 * exponent, 709.0 if type(x) is f64 else 88.0))
-    return x * root * root
+    # The sign changes nothing, but keeps a WebGPU driver from squaring `root` first.
+    return ff.copysign(x * root, x) * root
 
 
 @ff.func

@@ -1,12 +1,10 @@
-import dataclasses
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from ops_support import BF16, in_depth, normal
 
 import fourfold as ff
-from fourfold.kernels_src.fft import banks, chirps, plans, stockham
+from fourfold.kernels_src.fft import banks, chirps, launches, plans, stockham
 from fourfold.ops import fft
 
 HOPPER, BROWSER = plans.Budget(1024, 227 * 1024), plans.Budget(256, 16384)
@@ -43,14 +41,8 @@ def check_all(shape, axis=-1):
 
 
 @pytest.fixture
-def limit(device, monkeypatch):
-    def limit(budget):
-        limits = dataclasses.replace(
-            device.limits, max_block=budget.threads, max_shared_bytes=budget.shared_bytes
-        )
-        monkeypatch.setattr(device, "limits", limits)
-
-    return limit
+def limit(monkeypatch):
+    return lambda budget: monkeypatch.setattr(launches, "Budget", lambda *limits: budget)
 
 
 @pytest.mark.parametrize("name", ["fft", "ifft"])
