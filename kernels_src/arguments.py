@@ -75,3 +75,13 @@ def pair(op: str, name: str, value: Any) -> tuple[Any, Any]:
     if len(value) != 2:
         raise ValueError(f"{op}: '{name}' must be one value or a pair, not {value}")
     return value[0], value[1]
+
+
+def check_matrix(
+    op: str, name: str, array: ff.DeviceArray, allowed: Collection[Any], axes: str
+) -> tuple[int, int]:
+    """Its shape. `axes` names the two, for the message."""
+    check_dtype(op, name, array, allowed)
+    if array.ndim != 2:
+        raise ValueError(f"{op}: '{name}' must have shape {axes}, not {array.shape}")
+    return array.shape[0], array.shape[1]
