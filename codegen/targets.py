@@ -37,6 +37,8 @@ class Target:
     cpu: bool = False
     # Whether the driver ends long loops early without a word, so that kernels must notice it.
     cuts_loops: bool = False
+    # Whether the spare lanes of a partly filled subgroup follow branches to barriers, as on lavapipe.
+    runs_spare_lanes: bool = False
     # Whether a buffer can be addressed as any type. If not, it is an array of words of one type.
     pointers: bool = True
     # Whether the shader compiler refuses a barrier that depends on what shared memory holds.

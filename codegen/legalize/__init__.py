@@ -15,7 +15,7 @@ from ..manifest import Dispatch, Failure, TensorMap
 from ..targets import CUDA, Target
 from ..tiles import Extras
 from .atomics import lower_atomics
-from .barriers import close_barrier_branches, narrow_barriers
+from .barriers import close_barrier_branches, dismiss_spare_lanes, narrow_barriers
 from .collectives import lower_collectives
 from .grid import add_producers, dispatch_of, lower_grid
 from .loops import expand_clears, lower_loops
@@ -65,6 +65,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     local_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "local")
     check_local_bytes(kernel, local_bytes, target)
     kernel = merge_copies(tidy(lower_operations(storage.run(), target)))
+    kernel = dismiss_spare_lanes(kernel, target)
     check_depth(kernel, target)
     uses_subgroups = contains(kernel.body, ir.Collective) or NATIVE_WIDTH in expressions(kernel.body)
     # Only dynamic shared memory can be large, or aligned as the matrix units need.

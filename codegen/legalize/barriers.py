@@ -1,4 +1,4 @@
-"""Making barriers as cheap as they can be, and safe under a branch for a CPU's OpenCL compiler."""
+"""Making barriers as cheap as they can be, and safe under a branch for the CPU drivers."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from ...dsl import ir
 from ...dsl.analysis.usage import LOOPS, changing_arrays, exits_of, falls_through, read_arrays, written_arrays
-from ...dsl.build import Names
+from ...dsl.build import Names, op
 from ...dsl.inlining import remove_returns
+from ...dsl.limits import MAX_SUBGROUP
 from ...dsl.traverse import contains, expand, map_blocks, statements
+from ..targets import Target
+from .machine import THREAD
 
 _CLOSING = ir.Barrier(orders_global=False)
 
@@ -34,6 +37,15 @@ def narrow_barriers(kernel: ir.Kernel) -> ir.Kernel:
         return (replace(stmt, orders_global=False) if isinstance(stmt, ir.Barrier) else stmt,)
 
     return replace(kernel, body=expand(kernel.body, narrowed))
+
+
+def dismiss_spare_lanes(kernel: ir.Kernel, target: Target) -> ir.Kernel:
+    """Spare lanes load zeros. Left to run, they could hold their subgroup at a barrier that others skip."""
+    (size,) = kernel.block
+    is_full = size % (target.subgroup_width or MAX_SUBGROUP) == 0
+    if not target.runs_spare_lanes or is_full or not contains(kernel.body, ir.Barrier):
+        return kernel
+    return replace(kernel, body=(ir.If(op("ge", THREAD, size), (ir.Return(),)), *kernel.body))
 
 
 def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:

@@ -110,7 +110,11 @@ def _open(adapter: Any) -> WebGPUDevice:
     width = _subgroup_width(device, adapter)
     cuts_loops = software and int(_probe(device, _LOOP_PROBE, 1, [_LOOP_PASSES, 0])[0]) != _LOOP_PASSES
     device.target = dataclasses.replace(
-        device.target, subgroups=bool(width), subgroup_width=width, cuts_loops=cuts_loops
+        device.target,
+        subgroups=bool(width),
+        subgroup_width=width,
+        cuts_loops=cuts_loops,
+        runs_spare_lanes=software,
     )
     return device
 
