@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ..dsl.limits import MAX_SUBGROUP
+
 WIDE_TYPES = frozenset({"f64", "i64", "u64"})
 
 
@@ -94,3 +96,8 @@ CUDA_ARCHITECTURES = {80: (99, 108), 90: (227, 132)}
 def cuda_for(architecture: int) -> Target:
     shared, count = CUDA_ARCHITECTURES[architecture]
     return replace(CUDA, architecture=architecture, max_shared_bytes=shared * 1024, multiprocessors=count)
+
+
+def has_spare_lanes(block_size: int, target: Target) -> bool:
+    """Whether lanes that are no threads of the block run beside them."""
+    return target.runs_spare_lanes and block_size % (target.subgroup_width or MAX_SUBGROUP) != 0

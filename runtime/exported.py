@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol, TypeAlias
 
 from ..codegen.manifest import EntryPoint, KernelManifest, Manifest, Precondition, Signature
-from ..codegen.targets import TARGETS, Target
+from ..codegen.targets import TARGETS, Target, has_spare_lanes
 from ..dsl import ir
 from ..dsl.text import parse_kernels
 from .array import DeviceArray
@@ -146,6 +146,7 @@ def _aliases_to_copy(signature: Signature, groups: Sequence[int]) -> list[int] |
 def _runs_on(entry: EntryPoint, target: Target) -> bool:
     return (
         not (entry.loops and target.cuts_loops)
+        and not has_spare_lanes(entry.dispatch.group_size, target)
         # Code for a CPU is several times as fast, and works around faults of PoCL's compiler.
         and not target.cpu
         and not (entry.portable_dots and (target.architecture >= 80 or target.simdgroup_matrices))

@@ -8,9 +8,8 @@ from ...dsl import ir
 from ...dsl.analysis.usage import LOOPS, changing_arrays, exits_of, falls_through, read_arrays, written_arrays
 from ...dsl.build import Names, op
 from ...dsl.inlining import remove_returns
-from ...dsl.limits import MAX_SUBGROUP
 from ...dsl.traverse import contains, expand, map_blocks, statements
-from ..targets import Target
+from ..targets import Target, has_spare_lanes
 from .machine import THREAD
 
 _CLOSING = ir.Barrier(orders_global=False)
@@ -42,8 +41,7 @@ def narrow_barriers(kernel: ir.Kernel) -> ir.Kernel:
 def dismiss_spare_lanes(kernel: ir.Kernel, target: Target) -> ir.Kernel:
     """Spare lanes load zeros. Left to run, they could hold their subgroup at a barrier that others skip."""
     (size,) = kernel.block
-    is_full = size % (target.subgroup_width or MAX_SUBGROUP) == 0
-    if not target.runs_spare_lanes or is_full or not contains(kernel.body, ir.Barrier):
+    if not has_spare_lanes(size, target) or not contains(kernel.body, ir.Barrier):
         return kernel
     return replace(kernel, body=(ir.If(op("ge", THREAD, size), (ir.Return(),)), *kernel.body))
 
