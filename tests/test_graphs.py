@@ -253,7 +253,9 @@ def test_an_exported_kernel_is_captured_with_the_copies_that_stage_its_arguments
     for value in (1, 2):
         amount.set(value)
         graph.replay()
-    assert len(graph) == 3 and x.numpy().tolist() == [3, 0] * 4
+    # A CPU's OpenCL compiles the exported IR, for the strides as they are.
+    takes_strides = (shader_device.backend, shader_device.kind) == ("opencl", "cpu")
+    assert len(graph) == (1 if takes_strides else 3) and x.numpy().tolist() == [3, 0] * 4
 
 
 def test_other_threads_run_as_usual_during_a_capture(device):

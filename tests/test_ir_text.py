@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from fourfold.dsl import ir, ops
+from fourfold.dsl import ir, ops, tile
 from fourfold.dsl import language as ff
 from fourfold.dsl.definitions import KernelDefinition, Source, func
 from fourfold.dsl.errors import CompileError, Span
@@ -80,6 +80,16 @@ def cooperative(hits: Array[Hit], counts: Array[i32], total: Array[f32]):
     counts[t] = ff.subgroup_shuffle(ff.subgroup_max(t), 1) + ff.popcount(votes)
 
 
+@func
+def shortest(total: f32, a: f32, b: f32) -> f32:
+    return min(total, a + b)
+
+
+def tiled(a: Array[f32], out: Array[f32]):
+    part = tile.load(a, (0, 0), (16, 16), 1.0)
+    tile.store(out, (0, 0), tile.contract(part, part.T, part, shortest))
+
+
 # What only passes make.
 LOWERED = """\
 ffir 1
@@ -93,11 +103,14 @@ kernel coarse(
     atomic_max(a[0], -inf)
 }
 
-kernel tiled() cooperative block=(8, 4) {
+kernel laid_out() cooperative block=(8, 4) {
     shared tile: bf16[32]
     for k in unroll(1, 3) {
         tile[flat_thread_id()] = bitcast(thread_id(1) + k, f32)
         shared_barrier()
+    }
+    for k.1 in pipelined(0, 8, 1, 3) {
+        barrier()
     }
 }
 """
@@ -105,7 +118,7 @@ kernel tiled() cooperative block=(8, 4) {
 
 @pytest.fixture(scope="module")
 def kernels():
-    sources = (KernelDefinition(Source(f), f.__name__) for f in (independent, cooperative))
+    sources = (KernelDefinition(Source(f), f.__name__) for f in (independent, cooperative, tiled))
     return [compile_kernel(source).kernel for source in sources] + parse_kernels(LOWERED)
 
 
@@ -134,7 +147,7 @@ def test_kernels_round_trip(kernels):
     assert_round_trip(kernels)
     assert_round_trip([])
     assert parse_kernels(format_kernels(kernels, spans=False)) == kernels
-    assert format_kernels(kernels[2:], spans=False) == LOWERED
+    assert format_kernels(kernels[3:], spans=False) == LOWERED
 
 
 def test_the_samples_use_every_node_and_field(kernels):
@@ -144,7 +157,9 @@ def test_the_samples_use_every_node_and_field(kernels):
     nodes += [part for kernel in kernels for part in (*kernel.params, *kernel.functions)]
     nodes += [expr for stmt in statements for expr in subexpressions(*operands(stmt))]
     kinds = {kind for kind in vars(ir).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)}
-    wanted = {(k, f.name) for k in kinds - {ir.Stmt, Span, ir.Type} for f in dataclasses.fields(k)}
+    # Only code generation makes an Instruction, after the last form that is saved as text.
+    kinds -= {ir.Stmt, ir.Instruction, Span, ir.Type}
+    wanted = {(k, f.name) for k in kinds for f in dataclasses.fields(k)}
     used = {
         (type(n), f.name) for n in nodes for f in dataclasses.fields(n) if getattr(n, f.name) != f.default
     }

@@ -88,6 +88,7 @@ class _Browser:
             if not select.select([pipe], [], [], _PATIENCE_SECONDS)[0] or not (more := os.read(pipe, 2**20)):
                 # It would keep a core busy, and each later test would wait for it in vain.
                 os.killpg(self._process.pid, signal.SIGKILL)
+                _browser.cache_clear()
                 raise BrowserError(f"Chromium does not answer:\n{self._log.read_text()[-2000:]}")
             self._unread += more
         message = json.loads(self._unread[:end])

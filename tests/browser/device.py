@@ -34,6 +34,7 @@ def _text(data):
 
 class _Chromium(ShaderDevice):
     backend = "chromium"
+    _has_launched = False
 
     def __init__(self, subgroups):
         self._page, self._numbers, self._queued = Page(Path(__file__).parent), itertools.count(), []
@@ -83,7 +84,10 @@ class _Chromium(ShaderDevice):
         self._queue("copy", target.number, source.number, round_up(size, 4))
 
     def finish(self):
-        self._run("finish")
+        # An idle device must not fail other tests' `ff.synchronize`, should its browser have been killed.
+        if self._has_launched:
+            self._has_launched = False
+            self._run("finish")
 
     def compile(self, source, entry):
         self.check_fits(entry, self.limits.max_block)
@@ -106,6 +110,7 @@ class _Pipeline(Program):
         def launch(handles, parameters):
             resources = [handle.number for handle in handles]
             resources.insert(self.parameters_binding, _text(parameters))
+            self.device._has_launched = True
             self.device._queue("launch", self.number, resources, *groups)
 
         return launch
