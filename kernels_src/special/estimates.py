@@ -175,6 +175,7 @@ def _taylor_step(track: _Track, a: Real, b: Any, drift: Real, h: Real, unit: Rea
     even, next_even, odd, next_odd = one, zero, zero, h / unit
     matrix = one, next_odd, zero, next_odd
     value_error, slope_error = abs(track.first), abs(next_odd * track.second) * (1.0 + abs(reach) * drift)
+    last = zero
     for step in range(_MAX_TAYLOR_TERMS):
         n = type(h)(step)
         pull = (a + n if b is None else (a + n) * (b + n)) * reach * h / ((n + 1.0) * (n + 2.0))
@@ -192,12 +193,16 @@ def _taylor_step(track: _Track, a: Real, b: Any, drift: Real, h: Real, unit: Rea
         last = size + abs(even * track.first) + abs(odd * track.second)
         if step > 1 and (n + 2.0) * last <= epsilon(h) * slope_error:
             break
-    return _advance(track, matrix, 2.0 * (value_error + abs(h / unit * track.second)), 2.0 * slope_error)
+    value_error = 2.0 * (value_error + abs(h / unit * track.second)) + last / epsilon(h)
+    return _advance(track, matrix, value_error, 2.0 * slope_error)
 
 
 @ff.func
 def continuation(a: Real, b: Any, c: Real, z: Real) -> Estimate:
     """Follows the differential equation to z, from a point so near zero that the series is accurate."""
+    # Further out, the equation's z (1 - z) overflows.
+    if abs(z) > by_width(z, 2.0**60, 2.0**500):
+        return failure(z)
     here = ff.copysign(ff.fmin(abs(z), 256.0 if b is None else 2.0), z)
     start = failure(z)
     for _ in range(_MAX_RETREATS):

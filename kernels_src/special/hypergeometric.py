@@ -99,10 +99,10 @@ def _asymptotic(a: Sum, rest: Sum, b: Real, z: Real) -> Estimate:
 def _confluent(a: Real, b: Real, z: Real) -> Real:
     """For finite numbers, where z is not 0."""
     is_polynomial, reach = is_pole(a), 1.0 / abs(z)
-    # Kummer's transformation makes the later terms of one sign.
-    is_turned = z < 0.0 and not is_polynomial
+    # Kummer's transformation gives the later terms one sign, which is no help if they fall from the first.
+    is_turned = z < 0.0 and not is_polynomial and -z * ff.fmax(abs(a), 1.0) > b
     first, rest = (difference(b, a), exactly(a)) if is_turned else (exactly(a), difference(b, a))
-    found = _asymptotic(first, rest, b, z)
+    found = _asymptotic(first, rest, b, z) if is_turned or z > 0.0 else failure(z)
     if not _is_accurate(found, reach):
         shift = z if is_turned else 0.0
         found = _times_exp(series(first, None, b, -z if is_turned else z), shift, type(z)(0.0), shift)
@@ -210,10 +210,10 @@ def hyp2f1(a: T, b: T, c: T, z: T) -> Any:
 # A series that has ended need not have done so in its slope along a parameter, so those slopes are NaN.
 @hyp1f1.derivative
 def _hyp1f1_slopes(a: T, b: T, z: T) -> Any:
-    return math.nan, math.nan, 0.0 if a == 0 else real(a) / b * hyp1f1(a + 1, b + 1, z)
+    return math.nan, math.nan, 0.0 if a == 0 else real(a) / b * hyp1f1(real(a) + 1, real(b) + 1, z)
 
 
 @hyp2f1.derivative
 def _hyp2f1_slopes(a: T, b: T, c: T, z: T) -> Any:
-    slope = 0.0 if a == 0 or b == 0 else real(a) * b / c * hyp2f1(a + 1, b + 1, c + 1, z)
+    slope = 0.0 if a == 0 or b == 0 else real(a) * b / c * hyp2f1(real(a) + 1, real(b) + 1, real(c) + 1, z)
     return math.nan, math.nan, math.nan, slope

@@ -109,12 +109,19 @@ def test_poles_edges_infinities_and_nan(device, group):
 def test_a_hypergeometric_function_is_right_or_nan_under_heavy_cancellation(device):
     points = {
         # Laguerre and Jacobi polynomials, waves, a logarithm at 1, and b - a within a rounding of -3.
-        "hyp1f1": [(-60, 1, 25), (-25, 1.5, 105), (40.5, 1.5, -30), (0.5, 1.5, -1e6), (3.1, 0.1, -50)],
+        "hyp1f1": [
+            (-60, 1, 25),
+            (-25, 1.5, 105),
+            (40.5, 1.5, -30),
+            (0.5, 1.5, -1e6),
+            (1, 1e6, -1e4),
+            (3.1, 0.1, -50),
+        ],
         "hyp2f1": [(-60, 61, 1, 0.4), (-40, 52, 3, 0.999), (20.5, -30.25, 2, 0.6), (0.5, 0.5, 1, 1 - 1e-6)],
     }
     hopeless = {
         "hyp1f1": [(11.5, -54.5, -40), (1, -1000.5, 300)],
-        "hyp2f1": [(2.5, -1.75, -108.5, 0.97), (-0.09, -2.1, -128.35, 0.65)],
+        "hyp2f1": [(2.5, -1.75, -108.5, 0.97), (-0.09, -2.1, -128.35, 0.65), (0.01, 3.2, 1.25, -1e32)],
     }
     for dtype in types_of(device):
         arguments = {name: np.array(points[name] + hopeless[name], dtype).T for name in points}
