@@ -8,6 +8,8 @@ from typing import Any
 from fourfold import lang as ff
 from fourfold.lang import vec2
 
+from ..special.numerics import times_square
+
 # Above this, e to the x overflows f32, though its product with a sine may not.
 _EXP_LIMIT = 88.0
 # A whole power up to this is taken by multiplying, which keeps exact results exact.
@@ -124,7 +126,7 @@ def exp(z: vec2) -> Any:
     turn = vec2(ff.cos(z.y), ff.sin(z.y))
     if z.x > _EXP_LIMIT:
         root = ff.exp(0.5 * z.x)
-        return turn * root * root
+        return vec2(times_square(turn.x, root), times_square(turn.y, root))
     return turn * ff.exp(z.x)
 
 

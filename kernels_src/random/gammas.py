@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, f64, i32, u32
 
+from ..special.numerics import times_square
 from .calls import Seed, Size, begin, parameter, seed_words, typed
 from .philox import quad_for
 from .variates import on_circle, polynomial, standard_exponential
@@ -53,9 +54,7 @@ def gamma_parts(shape: Any, key: Wide, index: i32, stream: i32) -> Any:
 @ff.func
 def times_exp(x: Any, exponent: Any) -> Any:
     """`x exp(exponent)`, which may be in range where the second factor is not."""
-    root = ff.exp(min(0.5 * exponent, 709.0 if type(x) is f64 else 88.0))
-    # The sign changes nothing, but keeps a WebGPU driver from squaring `root` first.
-    return ff.copysign(x * root, x) * root
+    return times_square(x, ff.exp(min(0.5 * exponent, 709.0 if type(x) is f64 else 88.0)))
 
 
 @ff.func

@@ -9,7 +9,17 @@ from fourfold import lang as ff
 from fourfold.lang import Const
 
 from . import coefficients as fits
-from .numerics import Real, cos_pi, entry, long_modulo_two, polynomial, product_excess, real, sin_pi
+from .numerics import (
+    Real,
+    cos_pi,
+    entry,
+    long_modulo_two,
+    polynomial,
+    product_excess,
+    real,
+    sin_pi,
+    times_square,
+)
 
 _WAVES = -2.5
 # Further out, even twice the precision can't place the waves. SciPy stops here too.
@@ -73,5 +83,5 @@ def airy_bi(x: Any) -> Any:
     if t > _OUT_OF_RANGE:
         return math.inf
     head, tail = _power(t, fits.TWO_THIRDS)
-    half = ff.exp(0.5 * head)
-    return polynomial(2 / 3 / head, fits.BI_FAR) * ff.rsqrt(ff.sqrt(t)) * (1.0 + tail) * half * half
+    factor = polynomial(2 / 3 / head, fits.BI_FAR) * ff.rsqrt(ff.sqrt(t)) * (1.0 + tail)
+    return times_square(factor, ff.exp(0.5 * head))

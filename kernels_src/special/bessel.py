@@ -9,7 +9,7 @@ from fourfold import lang as ff
 from fourfold.lang import Const
 
 from . import coefficients as fits
-from .numerics import Real, polynomial, real
+from .numerics import Real, polynomial, real, times_square
 
 # Where the fits for j and y, for i and for k change form.
 _WAVES, _GROWTH, _DECAY = 3.0, 8.0, 1.0
@@ -76,8 +76,7 @@ def _growth(x: Real, table: Any) -> Real:
     if not ff.isfinite(x):
         return math.nan
     # exp(x) overflows a little before the result does.
-    half = ff.exp(0.5 * x)
-    return polynomial(1.0 / x, table) * ff.rsqrt(x) * half * half
+    return times_square(polynomial(1.0 / x, table) * ff.rsqrt(x), ff.exp(0.5 * x))
 
 
 @ff.elementwise

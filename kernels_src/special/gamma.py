@@ -21,6 +21,7 @@ from .numerics import (
     polynomial,
     real,
     sin_pi,
+    times_square,
 )
 
 
@@ -171,10 +172,8 @@ def beta(a: T, b: T) -> Any:
                 scale *= -math.pi / sin_pi(high) * (1.0 / low + 1.0 / high)
     factor, power = _beta_parts(first, second)
     if is_reciprocal:
-        half = ff.exp(-0.5 * power)
-        return scale / factor * half * half
-    half = ff.exp(0.5 * power)
-    return scale * factor * half * half
+        return times_square(scale / factor, ff.exp(-0.5 * power))
+    return times_square(scale * factor, ff.exp(0.5 * power))
 
 
 @gammaln.derivative

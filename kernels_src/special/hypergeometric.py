@@ -20,7 +20,7 @@ from .estimates import (
     terminates,
 )
 from .gamma import gammaln
-from .numerics import Real, T, by_width, cos_pi, epsilon, is_pole, real, sin_pi
+from .numerics import Real, T, by_width, cos_pi, epsilon, is_pole, real, sin_pi, times_square
 
 # The estimated error that is accepted in f32 and f64. The documented bounds leave a margin over these.
 _TOLERANCES = 1e-4, 1e-12
@@ -48,8 +48,7 @@ def _is_accurate(found: Estimate, reach: Real) -> Any:
 def _result(found: Estimate, reach: Real) -> Real:
     if not _is_accurate(found, reach):
         return math.nan
-    half = ff.exp(0.5 * found.log_scale)
-    return found.value * half * half
+    return times_square(found.value, ff.exp(0.5 * found.log_scale))
 
 
 @ff.func

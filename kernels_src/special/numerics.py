@@ -70,6 +70,13 @@ def fenced(x: Real) -> Real:
 
 
 @ff.func
+def times_square(x: Real, root: Real) -> Real:
+    """`x root²` for a root that is not negative. It may be in range where the square is not."""
+    # The sign changes nothing, but keeps a WGSL driver from squaring `root` first.
+    return ff.copysign(x * root, x) * root
+
+
+@ff.func
 def modulo_two(x: Real) -> Real:
     """From -1 to 1, and exact. The explicit fma keeps a product that gave x from being fused into it."""
     return ff.fma(-2.0, ff.round(0.5 * x), x)
