@@ -11,6 +11,8 @@ from fourfold.lang import Const, bf16, f16, tile
 ACTIVATIONS = ("none", "relu", "gelu", "silu", "sigmoid", "tanh")
 _LOG2_E = math.log2(math.e)
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8.0 / math.pi), 0.044715
+# Past this, the slope is 0 or 1 in every type.
+_GELU_FLAT = 30.0
 
 
 @ff.func
@@ -35,6 +37,24 @@ def _activated(x: Any, ACTIVATION: Const[str], NARROW: Const[bool]) -> Any:
     if ACTIVATION == "tanh":
         return ff.tanh(x)
     return x
+
+
+@ff.func
+def slope(x: Any, ACTIVATION: Const[str], NARROW: Const[bool]) -> Any:
+    """The activation's derivative. A derived one would divide infinities, far to the left."""
+    if ACTIVATION == "relu":
+        return 0.0 if x <= 0.0 else 1.0
+    if ACTIVATION == "gelu":
+        near = ff.clamp(x, -_GELU_FLAT, _GELU_FLAT)
+        square = _GELU_SCALE * _GELU_CUBIC * near * near
+        gate = _sigmoid(near * (_GELU_SCALE + square), NARROW)
+        return gate + gate * (1.0 - gate) * near * (_GELU_SCALE + 3.0 * square)
+    if ACTIVATION == "silu":
+        gate = _sigmoid(x, NARROW)
+        return gate + gate * (1.0 - gate) * x
+    # Both of these are even, and on the left nothing cancels.
+    gate = _sigmoid(-abs(x) * (2.0 if ACTIVATION == "tanh" else 1.0), NARROW)
+    return gate * (1.0 - gate) * (4.0 if ACTIVATION == "tanh" else 1.0)
 
 
 @ff.func

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from fourfold import lang as ff
 from fourfold.lang import Array, Const, bf16, f16, f32, i32, tile, u32
 
-from .epilogues import store_result
+from .epilogues import slope, store_result
 from .semirings import SEMIRINGS
 
 T = TypeVar("T", bound=float)
@@ -173,6 +173,25 @@ def residual_product(
 
 
 @ff.kernel(block="THREADS")
+def activation_gradient(
+    a: Array[T],
+    b: Array[T],
+    bias: Array[T],
+    dy: Array[T],
+    out: Array[T],
+    TILE: Const[Any],
+    THREADS: Const[int],
+    FLIPS: Const[Any],
+    BATCH_AXES: Const[int],
+    ACTIVATION: Const[str],
+) -> None:
+    """out = dy * the activation's slope at a @ b + bias. Launch a block for each tile of `out`."""
+    at, total = _own_tile(a, b, out, TILE, FLIPS, BATCH_AXES)
+    before = total + tile.gather(bias, (at[-1],))
+    tile.scatter(out, at, tile.gather(dy, at) * slope(before, ACTIVATION, a.dtype is f16 or a.dtype is bf16))
+
+
+@ff.kernel(block="THREADS")
 def partial_products(
     a: Array[T],
     b: Array[T],
@@ -271,6 +290,7 @@ matmul_f16 = product.specialize(T=f16, SEMIRING="", **_PLAIN)
 matmul_bt_bf16 = product.specialize(T=bf16, SEMIRING="", **_LINEAR)
 linear_f32 = biased_product.specialize(T=f32, ACTIVATION="none", **_LINEAR)
 matmul_bias_residual_f32 = residual_product.specialize(T=f32, **_PLAIN)
+matmul_gelu_gradient_f32 = activation_gradient.specialize(T=f32, ACTIVATION="gelu", **_PLAIN)
 matmul_parts_f32 = partial_products.specialize(T=f32, Total=f32, **_PLAIN)
 sum_of_parts_f32 = sum_of_parts.specialize(
     T=f32, Total=f32, THREADS=SUM_WIDTH, BATCH_AXES=0, BIAS=False, ACTIVATION="none", RESIDUAL=False

@@ -30,6 +30,8 @@ class Form(NamedTuple):
     activation: str = "none"
     residual: bool = False
     semiring: str = ""
+    # Whether the residual is a gradient, to be taken back through the activation.
+    gradient: bool = False
 
 
 @functools.cache
@@ -231,9 +233,8 @@ def _with_kernels(form: Form, device: Any, a: Operand, b: Operand, shape: Shape,
         if is_plain:
             each.align(device, reuse)
     is_aligned = a.is_aligned and b.is_aligned
-    problem = Problem(
-        math.prod(batch), rows, cols, depth, a.itemsize, is_plain, is_aligned, can_split=is_plain
-    )
+    can_split = is_plain and not form.gradient
+    problem = Problem(math.prod(batch), rows, cols, depth, a.itemsize, is_plain, is_aligned, can_split)
     tiling, splits = choose(device, problem)
     blocks = splits * problem.matrices * count(rows, tiling.rows) * count(cols, tiling.cols)
     common = {**tiling.constants, "FLIPS": (a.is_flipped, b.is_flipped), "BATCH_AXES": len(batch)}
@@ -248,6 +249,8 @@ def _with_kernels(form: Form, device: Any, a: Operand, b: Operand, shape: Shape,
             (splits, *matrices),
             ff.f64 if a.itemsize == 8 else ff.f32,
         )
+    elif form.gradient:
+        kernel = specialized(kernels.activation_gradient, **common, ACTIVATION=form.activation)
     elif form.residual:
         kernel = specialized(kernels.residual_product, **common)
     elif form.bias:

@@ -9,7 +9,7 @@ from fourfold import lang as ff
 
 from ..arguments import FLOATS, check_array, check_dtype
 from .epilogues import ACTIVATIONS
-from .plans import Form, plan_product
+from .plans import Form, Plan, plan_product
 from .semirings import SEMIRINGS
 
 __all__ = [
@@ -42,7 +42,7 @@ def matmul_bias(a: Any, b: Any, bias: Any, *, out: Any = None) -> Any:
 def matmul_bias_activation(a: Any, b: Any, bias: Any, activation: str, *, out: Any = None) -> Any:
     """`activation(a @ b + bias)`: "none", "relu", "gelu" (the tanh form), "silu", "sigmoid" or "tanh"."""
     op = "matmul_bias_activation"
-    form = _named(op, "activation", activation, _ACTIVATED)
+    form = named(op, "activation", activation, _ACTIVATED)
     return _multiply(op, form, ff.Operands(op, a=a, b=b, bias=bias, out=out))
 
 
@@ -58,15 +58,13 @@ def semiring_matmul(a: Any, b: Any, semiring: str, *, out: Any = None) -> Any:
     They are "min_plus", "max_plus", "max_min", "min_max", "or_and" (which gives 0 or 1) or "plus_max".
     """
     op = "semiring_matmul"
-    return _multiply(op, _named(op, "semiring", semiring, _OVER), ff.Operands(op, a=a, b=b, out=out))
+    return _multiply(op, named(op, "semiring", semiring, _OVER), ff.Operands(op, a=a, b=b, out=out))
 
 
 def linear(x: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
     """`x @ weight.T + bias`, for a `weight` of shape (outputs, inputs)."""
     call = ff.Operands("linear", x=x, weight=weight, bias=bias, out=out)
-    weight = call.arrays[1]
-    if weight is not None and weight.ndim != 2:
-        raise ValueError(f"linear: 'weight' must have 2 axes, not {weight.ndim}")
+    check_weight("linear", call.arrays[1])
     return _multiply("linear", _NT if bias is None else _LINEAR, call, ("x", "weight"))
 
 
@@ -95,23 +93,35 @@ def _batched(op: str, form: Form, a: Any, b: Any, out: Any) -> Any:
     return _multiply(op, form, call)
 
 
-def _named(op: str, name: str, value: Any, forms: Mapping[str, Form]) -> Form:
+def named(op: str, name: str, value: Any, forms: Mapping[str, Form]) -> Form:
     if not isinstance(value, str) or value not in forms:
         raise ValueError(f"{op}: '{name}' must be one of {', '.join(forms)}, not {value!r}")
     return forms[value]
 
 
-def _multiply(op: str, form: Form, call: ff.Operands, names: tuple[str, str] = ("a", "b")) -> Any:
-    a, b, bias, residual = (call.arrays + [None] * 2)[:4]
+def check_weight(op: str, weight: ff.DeviceArray | None) -> None:
+    if weight is not None and weight.ndim != 2:
+        raise ValueError(f"{op}: 'weight' must have 2 axes, not {weight.ndim}")
+
+
+def checked_plan(
+    op: str, form: Form, a: Any, b: Any, bias: Any = None, names: tuple[str, str] = ("a", "b")
+) -> Plan:
     check_dtype(op, names[0], a, FLOATS)
     dtype = a.dtype
     check_dtype(op, names[1], b, (dtype,))
     if not (a.shape and b.shape):
         raise ValueError(f"{op}: '{names[bool(a.shape)]}' must have at least one axis")
-    plan = plan_product(op, form, call.device, dtype.itemsize, (a.shape, a.strides), (b.shape, b.strides))
+    plan = plan_product(op, form, a.device, dtype.itemsize, (a.shape, a.strides), (b.shape, b.strides))
     if form.bias:
         check_array(op, "bias", bias, dtype, plan.shape[-1:] if b.ndim > 1 else (1,))
+    return plan
+
+
+def _multiply(op: str, form: Form, call: ff.Operands, names: tuple[str, str] = ("a", "b")) -> Any:
+    a, b, bias, residual = (call.arrays + [None] * 2)[:4]
+    plan = checked_plan(op, form, a, b, bias, names)
     if form.residual:
-        check_array(op, "residual", residual, dtype, plan.shape)
-    plan.launch(call, a, b, bias, residual, call.output(plan.shape, dtype))
+        check_array(op, "residual", residual, a.dtype, plan.shape)
+    plan.launch(call, a, b, bias, residual, call.output(plan.shape, a.dtype))
     return call.finish()
