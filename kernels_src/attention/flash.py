@@ -20,19 +20,19 @@ EXTRA_COLUMNS = 4
 
 
 @ff.func
-def _lowest(x: Any) -> Any:
+def lowest(x: Any) -> Any:
     """Where a running maximum starts. It is finite, so that a score of -inf less it is not NaN."""
     return f64(-_MAX_F64) if x.dtype is f64 else f32(-_MAX_F32)
 
 
 @ff.func
-def _reciprocal(total: Any) -> Any:
+def reciprocal(total: Any) -> Any:
     """A query that sees no key gives zeros."""
     return 0.0 if total == 0.0 else 1.0 / total
 
 
 @ff.func
-def _mask_tile(
+def mask_tile(
     mask: Any, batch: int, head: int, first: int, start: int, QUERIES: Const[int], KEYS: Const[int]
 ) -> Any:
     """Extents of 1 stretch here, as a broadcast view could have more elements than an array may."""
@@ -74,14 +74,14 @@ def attend(
     # What turns a difference of scores into a power of 2.
     rate = LOG2_E if MASKED else scale * LOG2_E
     queries = tile.load(q, (batch, head, first, 0), (QUERIES, DEPTH))
-    peak = tile.full((QUERIES, 1), _lowest(q))
+    peak = tile.full((QUERIES, 1), lowest(q))
     total = tile.zeros((QUERIES, 1), q.dtype)
     acc = tile.zeros((QUERIES, WIDTH), q.dtype)
     for step in range(split * share if SPLIT else 0, min(steps, (split + 1) * share) if SPLIT else steps):
         start = step * KEYS
         scores = tile.dot(queries, tile.load(k, (batch, key_head, start, 0), (KEYS, DEPTH)).T)
         if MASKED:
-            scores = scores * scale + _mask_tile(mask, batch, head, first, start, QUERIES, KEYS)
+            scores = scores * scale + mask_tile(mask, batch, head, first, start, QUERIES, KEYS)
         if start + KEYS > (min(length, first + 1) if CAUSAL else length):
             last = min(first + tile.rows(QUERIES), length - 1) if CAUSAL else length - 1
             scores = scores if tile.cols(KEYS) <= last - start else -math.inf
@@ -98,7 +98,7 @@ def attend(
         tile.store(out, (batch, head, split, first, WIDTH + 1), total)
     else:
         # In a variable, so that it is worked out once for each row.
-        norm = _reciprocal(total)
+        norm = reciprocal(total)
         tile.store(out, (batch, head, first, 0), acc * norm)
 
 
@@ -107,7 +107,7 @@ def merge_splits(parts: Array[R], out: Array[T], rate: T) -> None:
     """Join what `attend` found for each split of the keys. Launch a thread for each element of `out`."""
     batch, head, row, col = ff.global_id(0), ff.global_id(1), ff.global_id(2), ff.global_id(3)
     width = parts.shape[4] - EXTRA_COLUMNS
-    peak = _lowest(parts)
+    peak = lowest(parts)
     for split in range(parts.shape[2]):
         peak = max(peak, parts[batch, head, split, row, width])
     total = 0.0
@@ -116,7 +116,7 @@ def merge_splits(parts: Array[R], out: Array[T], rate: T) -> None:
         fade = ff.exp2((parts[batch, head, split, row, width] - peak) * rate)
         total += parts[batch, head, split, row, width + 1] * fade
         acc += parts[batch, head, split, row, col] * fade
-    out[batch, head, row, col] = acc * _reciprocal(total)
+    out[batch, head, row, col] = acc * reciprocal(total)
 
 
 _portable = {"QUERIES": 16, "KEYS": 16, "DEPTH": 64, "WIDTH": 64, "THREADS": 64, "M": f32}

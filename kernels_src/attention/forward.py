@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fourfold import lang as ff
@@ -81,26 +82,31 @@ def scaled_dot_product_attention_causal(
         q, k, v, result = (
             x.reshape(-1, seq_len, num_heads, size).transpose(0, 2, 1, 3) for x in (q, k, v, result)
         )
-        _launch(call, [q, k, v, result], size**-0.5, causal=True)
+        attend_into(call, [q, k, v, result], size**-0.5, causal=True)
     return call.finish()
 
 
 def _attention(op: str, q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, out: Any) -> Any:
     call = ff.Operands(op, q=q, k=k, v=v, mask=mask, out=out)
     q, k, v, mask = call.arrays
+    masks, scale = checked(op, q, k, v, mask, scale)
+    result = call.output((*q.shape[:-1], v.shape[-1]), q.dtype)
+    if result.size and k.size:
+        for_each_batch([q, k, v, result, *masks], lambda each: attend_into(call, each, scale, bool(causal)))
+    elif result.size:
+        result[...] = 0
+    return call.finish()
+
+
+def checked(op: str, q: Any, k: Any, v: Any, mask: Any, scale: Any) -> tuple[list[ff.DeviceArray], float]:
+    """The mask, if the kernels need one, and the scale."""
     _check_shapes(op, q, k, v)
     scale = q.shape[-1] ** -0.5 if scale is None else real(op, "scale", scale)
     if not abs(scale) <= _MAX_SCALE:
         raise ValueError(f"{op}: 'scale' must be from {-_MAX_SCALE} to {_MAX_SCALE}, not {scale}")
     if mask is None and scale < _LEAST_LATE_SCALE:
-        mask = ff.zeros((), q.dtype, call.device)
-    masks = [] if mask is None else [_broadcast_mask(op, mask, q, k.shape[-2])]
-    result = call.output((*q.shape[:-1], v.shape[-1]), q.dtype)
-    if result.size and k.size:
-        _for_each_batch(call, [q, k, v, result, *masks], scale, bool(causal))
-    elif result.size:
-        result[...] = 0
-    return call.finish()
+        mask = ff.zeros((), q.dtype, q.device)
+    return [] if mask is None else [_broadcast_mask(op, mask, q, k.shape[-2])], scale
 
 
 def _check_shapes(op: str, q: ff.DeviceArray, k: ff.DeviceArray, v: ff.DeviceArray) -> None:
@@ -138,19 +144,19 @@ def _broadcast_mask(op: str, mask: ff.DeviceArray, q: ff.DeviceArray, length: in
     return ff.broadcast_to(mask.reshape(padded), (*batch, *padded[-3:-1], length))
 
 
-def _for_each_batch(call: ff.Operands, arrays: list[ff.DeviceArray], scale: float, causal: bool) -> None:
+def for_each_batch(arrays: list[ff.DeviceArray], launch: Callable[[list[ff.DeviceArray]], None]) -> None:
     """Brings the arrays to four axes. Copying a broadcast mask to do so could take quadratic memory."""
     if arrays[0].ndim != 4:
         try:
             arrays = [x.reshape(-1, *(1, *x.shape)[-3:], copy=False) for x in arrays]
         except ValueError:
             for index in range(len(arrays[0])):
-                _for_each_batch(call, [x[index % len(x)] for x in arrays], scale, causal)
+                for_each_batch([x[index % len(x)] for x in arrays], launch)
             return
-    _launch(call, arrays, scale, causal)
+    launch(arrays)
 
 
-def _launch(call: ff.Operands, arrays: list[ff.DeviceArray], scale: float, causal: bool) -> None:
+def attend_into(call: ff.Operands, arrays: list[ff.DeviceArray], scale: float, causal: bool) -> None:
     """`arrays` are q, k, v, the result, and perhaps a mask."""
     q, k, v, result, *masks = arrays
     (batch, heads, rows, depth), (_, key_heads, length, width) = q.shape, v.shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 MAX_HEAD_SIZE = 512
@@ -11,6 +12,11 @@ _MAX_SPLITS = 64
 # What starting a block costs, and what merging splits does, in steps of the loop over keys.
 _BLOCK_COST, _MERGE_COST = 1, 3
 _GPU_TILES = (64, 64), (64, 32), (32, 32), (32, 16), (16, 16), (16, 8), (8, 8), (8, 4), (4, 4), (2, 2), (1, 1)
+# For gradients on matrix units: the rows that a block owns, and those that it takes at each step.
+_MATRIX_GRADIENT_TILES = (128, 64), (128, 32), (64, 32), (64, 16)
+# Columns of sums that leave a thread the registers for two tiles of scores.
+_MOST_SUMS = 256
+_LINE_BYTES = 128
 
 
 class Tiling(NamedTuple):
@@ -27,9 +33,8 @@ class Tiling(NamedTuple):
 def choose_tiling(device: Any, itemsize: int, rows: int, depth: int, width: int, masked: bool) -> Tiling:
     """For `rows` queries in each head. Head sizes are rounded up, so that few variants are compiled."""
     target = device.target
-    multiple = 32 if device.kind == "gpu" else 16
-    depth, width = (-(-size // multiple) * multiple for size in (depth, width))
-    if target and target.architecture >= 80 and itemsize == 2 and max(depth, width) <= _MAX_MATRIX_HEAD_SIZE:
+    depth, width = _rounded(device, depth), _rounded(device, width)
+    if _uses_matrix_units(device, itemsize, max(depth, width)):
         queries = 64 if rows <= 64 else 128
         # The scores share the registers with the sums, and with the mask.
         keys = 128 if target.architecture == 90 and not masked else 64
@@ -42,7 +47,52 @@ def choose_tiling(device: Any, itemsize: int, rows: int, depth: int, width: int,
             operands += queries * (keys + width)
         return bool(operands * max(itemsize, 4) <= device.limits.max_shared_bytes)
 
-    is_vectorised = bool(target and target.cpu)
+    return _portable(device, rows, depth, width, fits)
+
+
+@functools.lru_cache(maxsize=256)
+def choose_gradient_tiling(
+    device: Any, itemsize: int, depth: int, width: int, masked: bool
+) -> tuple[Tiling, bool]:
+    """The tiling of `query_gradients`, and whether dk and dv need a launch each.
+
+    `key_gradients` takes the same, with the parts of queries and keys swapped.
+    """
+    target, room = device.target, device.limits.max_shared_bytes
+    depth, width = _rounded(device, depth), _rounded(device, width)
+    if _uses_matrix_units(device, itemsize, max(depth, width)):
+        # In shared memory a row is whole lines, and what changes at each step is there twice.
+        row = sum(-(-size * itemsize // _LINE_BYTES) * _LINE_BYTES for size in (depth, width))
+        is_apart = depth + width > _MOST_SUMS
+        most = 32 if max(depth, width) > 128 or (masked and depth + width > 128) else 64
+        own, step = next(
+            (own, step)
+            for own, step in _MATRIX_GRADIENT_TILES
+            if step <= most and (own + 2 * step) * row < room
+        )
+        return Tiling(own, step, depth, width, 2 * own), is_apart
+
+    def fits(own: int, step: int) -> bool:
+        operands = (own + 2 * step) * (depth + width + 8) + 3 * own * (step + 4)
+        if target and target.simdgroup_matrices:
+            operands += own * (2 * step + depth + width)
+        return bool(operands * max(itemsize, 4) <= room)
+
+    return _portable(device, _GPU_TILES[0][0], depth, width, fits), False
+
+
+def _rounded(device: Any, size: int) -> int:
+    multiple = 32 if device.kind == "gpu" else 16
+    return -(-size // multiple) * multiple
+
+
+def _uses_matrix_units(device: Any, itemsize: int, size: int) -> bool:
+    target = device.target
+    return bool(target and target.architecture >= 80 and itemsize == 2 and size <= _MAX_MATRIX_HEAD_SIZE)
+
+
+def _portable(device: Any, rows: int, depth: int, width: int, fits: Callable[[int, int], bool]) -> Tiling:
+    is_vectorised = bool(device.target and device.target.cpu)
     most = 64 if device.kind == "gpu" else 32 if is_vectorised else 16
     tiles = ((min(queries, most if rows > 8 else 8), min(keys, most)) for queries, keys in _GPU_TILES)
     queries, keys = next((each for each in tiles if fits(*each)), _GPU_TILES[-1])
