@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 _FAMILIES = {
+    "attention.backward": ("flash_attention_causal_backward", "scaled_dot_product_attention_backward"),
     "attention.forward": (
         "scaled_dot_product_attention",
         "scaled_dot_product_attention_causal",
@@ -33,7 +34,13 @@ _FAMILIES = {
     "indexing.gathering": ("gather", "index_select", "take", "gather_nd", "gather_2d"),
     "indexing.replacing": ("masked_fill", "slice_assign"),
     "indexing.scattering": ("scatter", "index_copy", "put"),
-    "matmul.grouped": ("grouped_gemm_m", "grouped_linear_m"),
+    "matmul.backward": ("linear_backward", "matmul_backward", "matmul_bias_activation_backward"),
+    "matmul.grouped": (
+        "grouped_gemm_m",
+        "grouped_gemm_m_backward",
+        "grouped_linear_m",
+        "grouped_linear_m_backward",
+    ),
     "matmul.products": (
         *("matmul", "matmul_bt", "matmul_bias", "matmul_bias_activation", "matmul_bias_residual"),
         *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
@@ -76,6 +83,7 @@ _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in na
 _NAMESPACES: tuple[str, ...] = ("fft", "random", "special")
 
 if TYPE_CHECKING:
+    from ..kernels_src.attention.backward import *  # noqa: F403
     from ..kernels_src.attention.forward import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
     from ..kernels_src.distances.condensed import *  # noqa: F403
@@ -90,6 +98,7 @@ if TYPE_CHECKING:
     from ..kernels_src.indexing.gathering import *  # noqa: F403
     from ..kernels_src.indexing.replacing import *  # noqa: F403
     from ..kernels_src.indexing.scattering import *  # noqa: F403
+    from ..kernels_src.matmul.backward import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
     from ..kernels_src.normalization.batch import *  # noqa: F403
