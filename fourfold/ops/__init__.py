@@ -46,6 +46,14 @@ _FAMILIES = {
         *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
     ),
     "normalization.softmax": ("softmax",),
+    "normalization.backward": (
+        *("layer_norm_backward", "rms_norm_backward", "rms_norm_gated_backward"),
+        *("fused_add_layer_norm_backward", "fused_add_rms_norm_backward"),
+    ),
+    "normalization.batch_gradients": ("batch_norm_2d_backward",),
+    "normalization.channels": (
+        *("channel_norm", "channel_norm_backward", "channel_norm_relu", "channel_norm_relu_backward"),
+    ),
     "normalization.batch": (
         "batch_norm",
         "batch_norm_2d",
@@ -101,7 +109,10 @@ if TYPE_CHECKING:
     from ..kernels_src.matmul.backward import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
+    from ..kernels_src.normalization.backward import *  # noqa: F403
     from ..kernels_src.normalization.batch import *  # noqa: F403
+    from ..kernels_src.normalization.batch_gradients import *  # noqa: F403
+    from ..kernels_src.normalization.channels import *  # noqa: F403
     from ..kernels_src.normalization.fused import *  # noqa: F403
     from ..kernels_src.normalization.groups import *  # noqa: F403
     from ..kernels_src.normalization.norms import *  # noqa: F403
