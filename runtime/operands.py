@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,16 +37,19 @@ class Operands:
     take the first of these kinds that an argument has: CUDA tensor, device array, CPU tensor, NumPy array.
 
     `updates` names the argument that the op writes. It keeps its strides. Another argument that overlaps it
-    without being the very same elements is copied first, so it is read as it was before the op.
+    without being the very same elements is copied first, so it is read as it was before the op. An op that
+    writes several gives a tuple of names, and returns outputs. Those arguments must not overlap one another.
 
     The op checks its inputs' shapes and dtypes itself. `ff.broadcast_to` gives a broadcast view.
     """
 
     __slots__ = ("_like", "_name", "_out", "_outputs", "_transfer", "_updated", "arrays", "device")
 
-    def __init__(self, name: str, /, *, out: Any = None, updates: str | None = None, **given: Any) -> None:
+    def __init__(
+        self, name: str, /, *, out: Any = None, updates: str | tuple[str, ...] = (), **given: Any
+    ) -> None:
         self._name, self._out = name, out
-        self._updated = updates and given[updates]
+        self._updated = given[updates] if isinstance(updates, str) else None
         # Each result, and where it goes; None if it is handed back as it is.
         self._outputs: list[tuple[DeviceArray, Any]] = []
         # The argument whose kind the results take, unless that is a device array.
@@ -59,7 +64,7 @@ class Operands:
                 device = self._borrow() or self._move(given, updates)
                 break
         self.device: Device = device or current_device()
-        if updates:
+        if isinstance(updates, str):
             updated = self._updated
             if updated is None:
                 raise TypeError(f"{name}: '{updates}' must be an array, not None")
@@ -69,6 +74,21 @@ class Operands:
                 if array is not updated and array is not None and overlaps(array, updated):
                     self._copy_what_overlaps(updated)
                     break
+        elif updates:
+            self._update_several(dict(zip(given, self.arrays, strict=True)), updates)
+
+    def _update_several(self, arrays: dict[str, Any], updates: Sequence[str]) -> None:
+        """Each is checked here, as a launch that refused one would come after others were written."""
+        for name in updates:
+            if arrays[name] is None:
+                raise TypeError(f"{self._name}: '{name}' must be an array, not None")
+            check_writable(name, arrays[name])
+        for first, second in itertools.combinations(updates, 2):
+            if overlaps(arrays[first], arrays[second]):
+                raise ValueError(f"{self._name}: '{first}' and '{second}' must not share memory")
+        for position, (name, array) in enumerate(arrays.items()):
+            if name not in updates and array is not None and any(overlaps(array, arrays[u]) for u in updates):
+                self.arrays[position] = array.copy()
 
     def _borrow(self) -> Device | None:
         """The quick way for CUDA tensors on one device. It leaves all else, and every error, to `_move`."""
@@ -84,14 +104,15 @@ class Operands:
         self.arrays, self._like = arrays[:-1], first._buffer.owner
         return first.device
 
-    def _move(self, given: dict[str, Any], updates: str | None) -> Device:
+    def _move(self, given: dict[str, Any], updates: str | tuple[str, ...]) -> Device:
         present = {name: value for name, value in given.items() if value is not None}
         everything = present if self._out is None else {**present, "out": self._out}
         self._like = min(everything.values(), key=_precedence, default=None)
         if isinstance(self._like, DeviceArray):
             self._like = None
+        written = [name for name in ((updates,) if isinstance(updates, str) else updates) if name in present]
         try:
-            self._transfer = Transfer(present, [updates] if updates else [], device_of(everything))
+            self._transfer = Transfer(present, written, device_of(everything))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self._name}: {error}") from None
         self.arrays = [self._transfer.arrays.get(name) for name in given]

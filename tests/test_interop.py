@@ -354,3 +354,23 @@ def test_dlpack_orders_the_consumers_stream():
         add(array, ones, threads=256)
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.from_dlpack(array).tolist() == [2] * 256
+
+
+def add_to_both(a, b, c):
+    call = lang.Operands("add_to_both", a=a, b=b, c=c, updates=("a", "b"))
+    a, b, c = call.arrays
+    for updated in a, b:
+        add(updated, c, threads=len(c))
+    call.finish()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_op_updates_several_arrays(kind):
+    with ff.device("interpreter"):
+        both = KINDS[kind](floats(2, 3))
+        add_to_both(both[0], both[1], both[0])
+        with pytest.raises(ValueError, match="'a' and 'b' must not share memory"):
+            add_to_both(both[0, :2], both[0, 1:], both[1, :2])
+        with pytest.raises(TypeError, match="'b' must be an array"):
+            add_to_both(both[0], None, both[1])
+        assert on_host(both).tolist() == [[0, 2, 4], [3, 5, 7]]
