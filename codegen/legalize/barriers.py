@@ -49,7 +49,8 @@ def dismiss_spare_lanes(kernel: ir.Kernel, target: Target) -> ir.Kernel:
 def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:
     """Put a barrier at every way out of a branch that has one, if there is control flow between them.
 
-    Otherwise PoCL 3.1 lets the first thread decide that control flow for the whole block.
+    Otherwise PoCL 3.1 lets the first thread decide that control flow for the whole block. Such a branch
+    within another gets a barrier before it too, without which PoCL's compiler can abort.
     """
     branches = [s for s in statements(kernel.body) if isinstance(s, ir.If) and contains((s,), ir.Barrier)]
     if not branches:
@@ -61,16 +62,17 @@ def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=_closed(body, False))
 
 
-def _closed(block: ir.Block, closes_jumps: bool) -> ir.Block:
+def _closed(block: ir.Block, in_branch: bool) -> ir.Block:
     def side(inner: ir.Block) -> ir.Block:
         has_barrier = contains(inner, ir.Barrier)
         last = next((stmt for stmt in reversed(inner) if stmt.BLOCKS or isinstance(stmt, ir.Barrier)), None)
         is_open = has_barrier and last is not None and bool(last.BLOCKS) and falls_through(inner)
-        return *_closed(inner, closes_jumps or has_barrier), *(_CLOSING,) * is_open
+        return *_closed(inner, in_branch or has_barrier), *(_CLOSING,) * is_open
 
     result: list[ir.Stmt] = []
     for stmt in block:
-        if closes_jumps and isinstance(stmt, ir.Break | ir.Continue):
+        is_branch = isinstance(stmt, ir.If) and contains((stmt,), ir.Barrier)
+        if in_branch and (is_branch or isinstance(stmt, ir.Break | ir.Continue)):
             result.append(_CLOSING)
         result.append(
             map_blocks(stmt, (lambda body: _closed(body, False)) if isinstance(stmt, LOOPS) else side)
