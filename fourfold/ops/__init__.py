@@ -4,6 +4,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 _FAMILIES = {
+    "activations.arithmetic": (
+        *("add_backward", "subtract_backward", "multiply_backward", "sum_backward"),
+        *("detach",),
+    ),
+    "activations.dropout": ("dropout",),
+    "activations.gated": (
+        *("swiglu", "silu_mul", "gelu_mul", "relu_mul", "sigmoid_mul", "swiglu_backward"),
+        *("silu_mul_backward", "gelu_mul_backward", "relu_mul_backward", "sigmoid_mul_backward"),
+    ),
+    "activations.plain": (
+        *("relu", "leaky_relu", "elu", "sigmoid", "silu", "softplus", "mish", "gelu"),
+        *("relu_backward", "leaky_relu_backward", "elu_backward", "sigmoid_backward", "silu_backward"),
+        *("softplus_backward", "mish_backward", "gelu_backward", "tanh_backward", "exp_backward"),
+    ),
     "attention.backward": ("flash_attention_causal_backward", "scaled_dot_product_attention_backward"),
     "attention.forward": (
         "scaled_dot_product_attention",
@@ -45,7 +59,10 @@ _FAMILIES = {
         *("matmul", "matmul_bt", "matmul_bias", "matmul_bias_activation", "matmul_bias_residual"),
         *("semiring_matmul", "linear", "bmm", "bmm_nt", "bmm_tn"),
     ),
-    "normalization.softmax": ("softmax",),
+    "normalization.softmax": (
+        *("softmax", "log_softmax", "logsumexp", "softmax_scaled_masked"),
+        *("softmax_backward", "log_softmax_backward", "softmax_scaled_masked_backward"),
+    ),
     "normalization.backward": (
         *("layer_norm_backward", "rms_norm_backward", "rms_norm_gated_backward"),
         *("fused_add_layer_norm_backward", "fused_add_rms_norm_backward"),
@@ -85,12 +102,19 @@ _FAMILIES = {
     "sorting.compaction": ("argwhere", "masked_select", "unique"),
     "sorting.search": ("searchsorted",),
     "sorting.statistics": ("median", "mode", "percentile", "quantile"),
+    "tokens.embedding": ("embedding", "embedding_backward"),
+    "tokens.heads": ("split_heads", "merge_heads"),
+    "tokens.rope": ("rope", "rope_backward"),
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
 _NAMESPACES: tuple[str, ...] = ("fft", "random", "special")
 
 if TYPE_CHECKING:
+    from ..kernels_src.activations.arithmetic import *  # noqa: F403
+    from ..kernels_src.activations.dropout import *  # noqa: F403
+    from ..kernels_src.activations.gated import *  # noqa: F403
+    from ..kernels_src.activations.plain import *  # noqa: F403
     from ..kernels_src.attention.backward import *  # noqa: F403
     from ..kernels_src.attention.forward import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
@@ -134,6 +158,9 @@ if TYPE_CHECKING:
     from ..kernels_src.sorting.sort import *  # noqa: F403
     from ..kernels_src.sorting.statistics import *  # noqa: F403
     from ..kernels_src.sorting.topk import *  # noqa: F403
+    from ..kernels_src.tokens.embedding import *  # noqa: F403
+    from ..kernels_src.tokens.heads import *  # noqa: F403
+    from ..kernels_src.tokens.rope import *  # noqa: F403
     from . import fft as fft
     from . import random as random
     from . import special as special

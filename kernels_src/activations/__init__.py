@@ -1,0 +1,1 @@
+"""Activations, gated activations and dropout, and the gradients of elementwise ops."""

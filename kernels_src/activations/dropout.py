@@ -1,0 +1,62 @@
+"""Dropout. Element `i`, in row-major order, takes word `i % 4` of Philox's block `i // 4`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeVar
+
+from fourfold import lang as ff
+from fourfold.lang import Array, Const, f32, u32
+
+from ..arguments import FLOATS, check_dtype
+from ..random.calls import parameter, seed_words
+from ..random.philox import philox4x32
+from ..tokens.runs import load_run
+
+__all__ = ["dropout"]
+
+T = TypeVar("T")
+
+
+@ff.kernel
+def drop(x: Array[T], out: Array[T], key0: u32, key1: u32, least: u32, scale: T, RUN: Const[int]) -> None:
+    """Keeps and scales the elements whose word is at least `least`. Launch a thread for each `RUN`."""
+    first = ff.global_id() * RUN
+    words: Any = ()
+    for k in ff.unroll(range(RUN // 4)):
+        words = (*words, *philox4x32((u32(first // 4 + k), u32(0), u32(0), u32(0)), (key0, key1)))
+    if first + RUN <= len(x):
+        values = load_run(x, (), first, RUN)
+        for k in ff.unroll(range(RUN)):
+            out[first + k] = values[k] * scale if words[k] >= least else 0.0
+    else:
+        for k in ff.unroll(range(RUN - 1)):
+            if first + k < len(x):
+                value = x[first + k] * scale
+                out[first + k] = value if words[k] >= least else 0.0
+
+
+dropout_f32 = drop.specialize(T=f32, RUN=4)
+
+
+def dropout(x: Any, p: float = 0.5, seed: Any = None, training: bool = True, *, out: Any = None) -> Any:
+    """Zeroes each element with probability `p`, and divides the others by `1 - p`.
+
+    A seed gives one mask on every device and for every type. So the gradient is `dropout(dy, p, seed)`.
+    """
+    op = "dropout"
+    call = ff.Operands(op, x=x, out=out)
+    (x,) = call.arrays
+    check_dtype(op, "x", x, FLOATS)
+    p = parameter(op, "p", p, -math.inf, math.inf)
+    key = seed_words(op, "seed", seed, 2) if training else ()
+    result = call.output(x.shape, x.dtype, in_place=True)
+    if not training or p <= 0.0:
+        result[...] = x
+    elif p >= 1.0:
+        result[...] = 0
+    elif x.size:
+        run = 8 if x.dtype.itemsize == 2 else 4
+        least, scale = int(p * 2**32), 1.0 / (1.0 - p)
+        drop(x.reshape(-1), result.reshape(-1), *key, least, scale, run, threads=-(-x.size // run))
+    return call.finish()
