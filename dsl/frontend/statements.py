@@ -262,7 +262,7 @@ def _callee_of(scope: Scope, node: ast.expr) -> object:
 
 def _for(scope: Scope, node: ast.For) -> bool:
     _refuse_else(scope, node)
-    builder, subject = scope.builder, node.iter
+    builder, subject = scope.builder, _chosen(scope, node.iter)
     unroll = (
         isinstance(subject, ast.Call)
         and len(subject.args) == 1
@@ -298,6 +298,16 @@ def _for(scope: Scope, node: ast.For) -> bool:
     scope.forget(changed)
     builder.emit(ir.For, counter, *bounds, tuple(body), unroll, tiles.stages_of(scope, subject))
     return True
+
+
+def _chosen(scope: Scope, subject: ast.expr) -> ast.expr:
+    """The side of `a if c else b` that a constant picks, as a range is no value that could be selected."""
+    if isinstance(subject, ast.IfExp):
+        with scope.builder.collect() as effects:
+            test = expressions.condition(scope, subject.test)
+        if test in (TRUE, FALSE) and not effects:
+            return _chosen(scope, subject.body if test == TRUE else subject.orelse)
+    return subject
 
 
 def _is_range(callee: object) -> bool:

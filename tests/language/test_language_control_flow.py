@@ -227,6 +227,17 @@ def unrolled_loops(a, b):
 
 
 @loop_case
+def a_constant_chooses_the_loop(a, b):
+    total = 0
+    for n in (2, 5):
+        for k in ff.unroll(range(n)) if n <= 2 else range(n):
+            total += a * k + b
+    for item in (a, 1) if a > b else (b, 2):
+        total += item
+    return total
+
+
+@loop_case
 def unrolled_loops_with_jumps(a, b):
     total = 0
     for k in ff.unroll(range(6)):
