@@ -27,11 +27,11 @@ typedef struct {
 // out[item] = weights @ x[item]. Launch with blocks=(ceil(rows / ROWS), batch).
 //
 // `weights` is bytes or, if its rows are whole words, u32. The loads of `AHEAD` rows are always in flight.
-// From ggml_matvec.py:120
+// From ggml_matvec.py:122
 extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
     const float* __restrict__ x,
     const unsigned* __restrict__ weights,
-    float* out,
+    float* __restrict__ out,
     const matvec_q4_0_f32_Params params
 ) {
     __shared__ float totals[1024];
@@ -45,26 +45,26 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
     const int item = (int)((unsigned)block % (unsigned)params.blocks_1);
     const int block_1 = (int)((unsigned)block / (unsigned)params.blocks_1);
     const int thread = (int)threadIdx.x;
-    const int top = block_1 * 16;  // ggml_matvec.py:134
+    const int top = block_1 * 16;  // ggml_matvec.py:136
     #pragma unroll
-    for (int k = 0; k < 10; k++) {  // ggml_matvec.py:135
+    for (int k = 0; k < 10; k++) {  // ggml_matvec.py:137
         words[k] = 0u;
     }
     #pragma unroll
-    for (int k = 0; k < 24; k++) {  // ggml_matvec.py:136
+    for (int k = 0; k < 24; k++) {  // ggml_matvec.py:138
         digits[k] = 0u;
     }
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         codes[k] = 0u;
     }
-    for (int r = 0; r < 16; r++) {  // ggml_matvec.py:137
-        totals[r * 64 + thread] = 0.0f;  // ggml_matvec.py:138
+    for (int r = 0; r < 16; r++) {  // ggml_matvec.py:139
+        totals[r * 64 + thread] = 0.0f;  // ggml_matvec.py:140
     }
     const int row = min(top, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    int row_1 = top + 1;  // ggml_matvec.py:141
+    int row_1 = top + 1;  // ggml_matvec.py:143
     row_1 = min(row_1, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    for (int block_2 = thread; block_2 < (params.x_extent_1 >> 5); block_2 += 64) {  // ggml_matvec.py:139
+    for (int block_2 = thread; block_2 < (params.x_extent_1 >> 5); block_2 += 64) {  // ggml_matvec.py:141
         const int first = (block_2 * 9) >> 1;  // ggml_matvec.py:40
         words[0] = weights[row * params.weights_extent_1 + first];  // ggml_matvec.py:42
         const int index = first + 1;
@@ -158,280 +158,184 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
             bits[k] = 0u;
         }
         const float inverse = __uint_as_float((274u - exponent) << 23u);
-        float value = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value = values[2];
-        } else {
-            value = values[0];
-        }
-        bits[0] = __float_as_uint(value * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_1 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_1 = values[3];
-        } else {
-            value_1 = values[1];
-        }
-        bits[1] = __float_as_uint(value_1 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_2 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_2 = values[4];
-        } else {
-            value_2 = values[2];
-        }
-        bits[2] = __float_as_uint(value_2 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_3 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_3 = values[5];
-        } else {
-            value_3 = values[3];
-        }
-        bits[3] = __float_as_uint(value_3 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const float turned = values[2];  // ggml_matvec.py:64
+        const float plain = values[0];
+        const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_1 = values[3];  // ggml_matvec.py:64
+        const float plain_1 = values[1];
+        const float value_1 = is_turned(block_2) ? turned_1 : plain_1;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_1 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_2 = values[4];  // ggml_matvec.py:64
+        const float plain_2 = values[2];
+        const float value_2 = is_turned(block_2) ? turned_2 : plain_2;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_2 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_3 = values[5];  // ggml_matvec.py:64
+        const float plain_3 = values[3];
+        const float value_3 = is_turned(block_2) ? turned_3 : plain_3;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_3 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_4 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_4 = values[6];
-        } else {
-            value_4 = values[4];
-        }
-        bits[0] = __float_as_uint(value_4 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_5 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_5 = values[7];
-        } else {
-            value_5 = values[5];
-        }
-        bits[1] = __float_as_uint(value_5 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_6 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_6 = values[8];
-        } else {
-            value_6 = values[6];
-        }
-        bits[2] = __float_as_uint(value_6 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_7 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_7 = values[9];
-        } else {
-            value_7 = values[7];
-        }
-        bits[3] = __float_as_uint(value_7 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_4 = values[6];  // ggml_matvec.py:64
+        const float plain_4 = values[4];
+        const float value_4 = is_turned(block_2) ? turned_4 : plain_4;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_4 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_5 = values[7];  // ggml_matvec.py:64
+        const float plain_5 = values[5];
+        const float value_5 = is_turned(block_2) ? turned_5 : plain_5;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_5 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_6 = values[8];  // ggml_matvec.py:64
+        const float plain_6 = values[6];
+        const float value_6 = is_turned(block_2) ? turned_6 : plain_6;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_6 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_7 = values[9];  // ggml_matvec.py:64
+        const float plain_7 = values[7];
+        const float value_7 = is_turned(block_2) ? turned_7 : plain_7;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_7 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_1 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_8 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_8 = values[10];
-        } else {
-            value_8 = values[8];
-        }
-        bits[0] = __float_as_uint(value_8 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_9 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_9 = values[11];
-        } else {
-            value_9 = values[9];
-        }
-        bits[1] = __float_as_uint(value_9 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_10 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_10 = values[12];
-        } else {
-            value_10 = values[10];
-        }
-        bits[2] = __float_as_uint(value_10 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_11 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_11 = values[13];
-        } else {
-            value_11 = values[11];
-        }
-        bits[3] = __float_as_uint(value_11 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_8 = values[10];  // ggml_matvec.py:64
+        const float plain_8 = values[8];
+        const float value_8 = is_turned(block_2) ? turned_8 : plain_8;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_8 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_9 = values[11];  // ggml_matvec.py:64
+        const float plain_9 = values[9];
+        const float value_9 = is_turned(block_2) ? turned_9 : plain_9;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_9 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_10 = values[12];  // ggml_matvec.py:64
+        const float plain_10 = values[10];
+        const float value_10 = is_turned(block_2) ? turned_10 : plain_10;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_10 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_11 = values[13];  // ggml_matvec.py:64
+        const float plain_11 = values[11];
+        const float value_11 = is_turned(block_2) ? turned_11 : plain_11;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_11 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_2 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_12 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_12 = values[14];
-        } else {
-            value_12 = values[12];
-        }
-        bits[0] = __float_as_uint(value_12 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_13 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_13 = values[15];
-        } else {
-            value_13 = values[13];
-        }
-        bits[1] = __float_as_uint(value_13 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_14 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_14 = values[0];
-        } else {
-            value_14 = values[14];
-        }
-        bits[2] = __float_as_uint(value_14 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_15 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_15 = values[1];
-        } else {
-            value_15 = values[15];
-        }
-        bits[3] = __float_as_uint(value_15 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_12 = values[14];  // ggml_matvec.py:64
+        const float plain_12 = values[12];
+        const float value_12 = is_turned(block_2) ? turned_12 : plain_12;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_12 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_13 = values[15];  // ggml_matvec.py:64
+        const float plain_13 = values[13];
+        const float value_13 = is_turned(block_2) ? turned_13 : plain_13;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_13 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_14 = values[0];  // ggml_matvec.py:64
+        const float plain_14 = values[14];
+        const float value_14 = is_turned(block_2) ? turned_14 : plain_14;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_14 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_15 = values[1];  // ggml_matvec.py:64
+        const float plain_15 = values[15];
+        const float value_15 = is_turned(block_2) ? turned_15 : plain_15;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_15 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_3 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_16 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_16 = values[18];
-        } else {
-            value_16 = values[16];
-        }
-        bits[0] = __float_as_uint(value_16 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_17 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_17 = values[19];
-        } else {
-            value_17 = values[17];
-        }
-        bits[1] = __float_as_uint(value_17 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_18 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_18 = values[20];
-        } else {
-            value_18 = values[18];
-        }
-        bits[2] = __float_as_uint(value_18 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_19 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_19 = values[21];
-        } else {
-            value_19 = values[19];
-        }
-        bits[3] = __float_as_uint(value_19 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_16 = values[18];  // ggml_matvec.py:64
+        const float plain_16 = values[16];
+        const float value_16 = is_turned(block_2) ? turned_16 : plain_16;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_16 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_17 = values[19];  // ggml_matvec.py:64
+        const float plain_17 = values[17];
+        const float value_17 = is_turned(block_2) ? turned_17 : plain_17;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_17 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_18 = values[20];  // ggml_matvec.py:64
+        const float plain_18 = values[18];
+        const float value_18 = is_turned(block_2) ? turned_18 : plain_18;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_18 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_19 = values[21];  // ggml_matvec.py:64
+        const float plain_19 = values[19];
+        const float value_19 = is_turned(block_2) ? turned_19 : plain_19;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_19 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_4 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_20 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_20 = values[22];
-        } else {
-            value_20 = values[20];
-        }
-        bits[0] = __float_as_uint(value_20 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_21 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_21 = values[23];
-        } else {
-            value_21 = values[21];
-        }
-        bits[1] = __float_as_uint(value_21 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_22 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_22 = values[24];
-        } else {
-            value_22 = values[22];
-        }
-        bits[2] = __float_as_uint(value_22 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_23 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_23 = values[25];
-        } else {
-            value_23 = values[23];
-        }
-        bits[3] = __float_as_uint(value_23 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_20 = values[22];  // ggml_matvec.py:64
+        const float plain_20 = values[20];
+        const float value_20 = is_turned(block_2) ? turned_20 : plain_20;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_20 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_21 = values[23];  // ggml_matvec.py:64
+        const float plain_21 = values[21];
+        const float value_21 = is_turned(block_2) ? turned_21 : plain_21;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_21 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_22 = values[24];  // ggml_matvec.py:64
+        const float plain_22 = values[22];
+        const float value_22 = is_turned(block_2) ? turned_22 : plain_22;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_22 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_23 = values[25];  // ggml_matvec.py:64
+        const float plain_23 = values[23];
+        const float value_23 = is_turned(block_2) ? turned_23 : plain_23;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_23 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_5 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_24 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_24 = values[26];
-        } else {
-            value_24 = values[24];
-        }
-        bits[0] = __float_as_uint(value_24 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_25 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_25 = values[27];
-        } else {
-            value_25 = values[25];
-        }
-        bits[1] = __float_as_uint(value_25 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_26 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_26 = values[28];
-        } else {
-            value_26 = values[26];
-        }
-        bits[2] = __float_as_uint(value_26 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_27 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_27 = values[29];
-        } else {
-            value_27 = values[27];
-        }
-        bits[3] = __float_as_uint(value_27 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_24 = values[26];  // ggml_matvec.py:64
+        const float plain_24 = values[24];
+        const float value_24 = is_turned(block_2) ? turned_24 : plain_24;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_24 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_25 = values[27];  // ggml_matvec.py:64
+        const float plain_25 = values[25];
+        const float value_25 = is_turned(block_2) ? turned_25 : plain_25;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_25 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_26 = values[28];  // ggml_matvec.py:64
+        const float plain_26 = values[26];
+        const float value_26 = is_turned(block_2) ? turned_26 : plain_26;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_26 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_27 = values[29];  // ggml_matvec.py:64
+        const float plain_27 = values[27];
+        const float value_27 = is_turned(block_2) ? turned_27 : plain_27;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_27 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_6 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_28 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_28 = values[30];
-        } else {
-            value_28 = values[28];
-        }
-        bits[0] = __float_as_uint(value_28 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_29 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_29 = values[31];
-        } else {
-            value_29 = values[29];
-        }
-        bits[1] = __float_as_uint(value_29 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_30 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_30 = values[16];
-        } else {
-            value_30 = values[30];
-        }
-        bits[2] = __float_as_uint(value_30 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_31 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_31 = values[17];
-        } else {
-            value_31 = values[31];
-        }
-        bits[3] = __float_as_uint(value_31 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_28 = values[30];  // ggml_matvec.py:64
+        const float plain_28 = values[28];
+        const float value_28 = is_turned(block_2) ? turned_28 : plain_28;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_28 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_29 = values[31];  // ggml_matvec.py:64
+        const float plain_29 = values[29];
+        const float value_29 = is_turned(block_2) ? turned_29 : plain_29;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_29 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_30 = values[16];  // ggml_matvec.py:64
+        const float plain_30 = values[30];
+        const float value_30 = is_turned(block_2) ? turned_30 : plain_30;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_30 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_31 = values[17];  // ggml_matvec.py:64
+        const float plain_31 = values[31];
+        const float value_31 = is_turned(block_2) ? turned_31 : plain_31;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_31 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_7 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        const float unit = __uint_as_float((exponent < 255u) ? ((exponent - 20u) << 23u) : 0x7FC00000u);  // ggml_matvec.py:70
-        codes[0] = 0x1010101u;  // ggml_matvec.py:144
+        const unsigned top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float unit = __uint_as_float((exponent < 255u) ? ((exponent - 20u) << 23u) : 0x7FC00000u);  // ggml_matvec.py:72
+        codes[0] = 0x1010101u;  // ggml_matvec.py:146
         codes[1] = 0x1010101u;
         codes[2] = 0x1010101u;
         codes[3] = 0x1010101u;
@@ -439,60 +343,60 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
         codes[5] = 0x1010101u;
         codes[6] = 0x1010101u;
         codes[7] = 0x1010101u;
-        int low = __dp4a((int)codes[0], (int)digits[0], 0);  // ggml_matvec.py:78
-        int middle = __dp4a((int)codes[0], (int)digits[8], 0);  // ggml_matvec.py:79
-        int high = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[1], (int)digits[1], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[1], (int)digits[9], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[1], (int)digits[17], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[2], (int)digits[2], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[2], (int)digits[10], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[2], (int)digits[18], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[3], (int)digits[3], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[3], (int)digits[11], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[3], (int)digits[19], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[4], (int)digits[4], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[4], (int)digits[12], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[4], (int)digits[20], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[5], (int)digits[5], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[5], (int)digits[13], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[5], (int)digits[21], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[6], (int)digits[6], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[6], (int)digits[14], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[6], (int)digits[22], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[7], (int)digits[7], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[7], (int)digits[15], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[7], (int)digits[23], high);  // ggml_matvec.py:80
-        const int sum_high = 256 * high + middle;  // ggml_matvec.py:81
-        const int bias_0 = -8 * low;  // ggml_matvec.py:146
+        int low = __dp4a((int)codes[0], (int)digits[0], 0);  // ggml_matvec.py:80
+        int middle = __dp4a((int)codes[0], (int)digits[8], 0);  // ggml_matvec.py:81
+        int high = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[1], (int)digits[1], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[1], (int)digits[9], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[1], (int)digits[17], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[2], (int)digits[2], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[2], (int)digits[10], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[2], (int)digits[18], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[3], (int)digits[3], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[3], (int)digits[11], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[3], (int)digits[19], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[4], (int)digits[4], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[4], (int)digits[12], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[4], (int)digits[20], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[5], (int)digits[5], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[5], (int)digits[13], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[5], (int)digits[21], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[6], (int)digits[6], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[6], (int)digits[14], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[6], (int)digits[22], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[7], (int)digits[7], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[7], (int)digits[15], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[7], (int)digits[23], high);  // ggml_matvec.py:82
+        const int sum_high = 256 * high + middle;  // ggml_matvec.py:83
+        const int bias_0 = -8 * low;  // ggml_matvec.py:148
         const int bias_1 = -8 * sum_high;
-        for (int first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:147
-            const unsigned header = words[0];  // ggml_matvec.py:87
+        for (int first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:149
+            const unsigned header = words[0];  // ggml_matvec.py:89
             const unsigned from_header = is_turned(block_2) ? 0xFFFF0000u : 0u;
-            const unsigned word = words[1];  // ggml_matvec.py:89
-            const unsigned t = word & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word = words[1];  // ggml_matvec.py:91
+            const unsigned t = word & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_1 = (word >> 4u) & 0xF0F0F0Fu;
             codes[0] = t;
             codes[4] = t_1;
-            const unsigned word_1 = words[2];  // ggml_matvec.py:89
-            const unsigned t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_1 = words[2];  // ggml_matvec.py:91
+            const unsigned t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_3 = (word_1 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_2;
             codes[5] = t_3;
-            const unsigned word_2 = words[3];  // ggml_matvec.py:89
-            const unsigned t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_2 = words[3];  // ggml_matvec.py:91
+            const unsigned t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_5 = (word_2 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_4;
             codes[6] = t_5;
-            unsigned word_3 = words[4];  // ggml_matvec.py:89
-            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:91
-            const unsigned t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            unsigned word_3 = words[4];  // ggml_matvec.py:91
+            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:93
+            const unsigned t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_7 = (word_3 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_6;
             codes[7] = t_7;
-            const unsigned header_1 = header >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if (first_1 + 2 < 16) {  // ggml_matvec.py:150
-                int row_2 = top + first_1 + 2;  // ggml_matvec.py:151
+            const unsigned header_1 = header >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if (first_1 + 2 < 16) {  // ggml_matvec.py:152
+                int row_2 = top + first_1 + 2;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[0] = weights[row_2 * params.weights_extent_1 + first];
                 const int index_8 = first + 1;
@@ -504,58 +408,58 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
                 const int index_11 = first + 4;
                 words[4] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            int low_1 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:78
-            int middle_1 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:79
-            int high_1 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[1], (int)digits[1], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[1], (int)digits[9], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[1], (int)digits[17], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[2], (int)digits[2], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[2], (int)digits[10], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[2], (int)digits[18], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[3], (int)digits[3], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[3], (int)digits[11], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[3], (int)digits[19], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[4], (int)digits[4], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[4], (int)digits[12], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[4], (int)digits[20], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[5], (int)digits[5], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[5], (int)digits[13], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[5], (int)digits[21], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[6], (int)digits[6], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[6], (int)digits[14], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[6], (int)digits[22], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[7], (int)digits[7], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[7], (int)digits[15], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[7], (int)digits[23], high_1);  // ggml_matvec.py:80
-            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:81
-            const float product = ff_decode_f16(header_1) * (256.0f * (float)high_1 + (float)low_1);  // ggml_matvec.py:153
-            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:156
-            const unsigned header_2 = words[5];  // ggml_matvec.py:87
-            const unsigned word_4 = words[6];  // ggml_matvec.py:89
-            const unsigned t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            int low_1 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:80
+            int middle_1 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:81
+            int high_1 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[1], (int)digits[1], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[1], (int)digits[9], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[1], (int)digits[17], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[2], (int)digits[2], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[2], (int)digits[10], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[2], (int)digits[18], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[3], (int)digits[3], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[3], (int)digits[11], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[3], (int)digits[19], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[4], (int)digits[4], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[4], (int)digits[12], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[4], (int)digits[20], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[5], (int)digits[5], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[5], (int)digits[13], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[5], (int)digits[21], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[6], (int)digits[6], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[6], (int)digits[14], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[6], (int)digits[22], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[7], (int)digits[7], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[7], (int)digits[15], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[7], (int)digits[23], high_1);  // ggml_matvec.py:82
+            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:83
+            const float product = ff_decode_f16(header_1) * (256.0f * (float)high_1 + (float)low_1);  // ggml_matvec.py:155
+            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:158
+            const unsigned header_2 = words[5];  // ggml_matvec.py:89
+            const unsigned word_4 = words[6];  // ggml_matvec.py:91
+            const unsigned t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_9 = (word_4 >> 4u) & 0xF0F0F0Fu;
             codes[0] = t_8;
             codes[4] = t_9;
-            const unsigned word_5 = words[7];  // ggml_matvec.py:89
-            const unsigned t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_5 = words[7];  // ggml_matvec.py:91
+            const unsigned t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_11 = (word_5 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_10;
             codes[5] = t_11;
-            const unsigned word_6 = words[8];  // ggml_matvec.py:89
-            const unsigned t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_6 = words[8];  // ggml_matvec.py:91
+            const unsigned t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_13 = (word_6 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_12;
             codes[6] = t_13;
-            unsigned word_7 = words[9];  // ggml_matvec.py:89
-            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:91
-            const unsigned t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            unsigned word_7 = words[9];  // ggml_matvec.py:91
+            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:93
+            const unsigned t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_15 = (word_7 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_14;
             codes[7] = t_15;
-            const unsigned header_3 = header_2 >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if (first_1 + 2 < 16) {  // ggml_matvec.py:150
-                int row_2 = top + first_1 + 3;  // ggml_matvec.py:151
+            const unsigned header_3 = header_2 >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if (first_1 + 2 < 16) {  // ggml_matvec.py:152
+                int row_2 = top + first_1 + 3;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[5] = weights[row_2 * params.weights_extent_1 + first];
                 const int index_8 = first + 1;
@@ -567,52 +471,52 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
                 const int index_11 = first + 4;
                 words[9] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            int low_2 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:78
-            int middle_2 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:79
-            int high_2 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[1], (int)digits[1], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[1], (int)digits[9], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[1], (int)digits[17], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[2], (int)digits[2], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[2], (int)digits[10], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[2], (int)digits[18], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[3], (int)digits[3], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[3], (int)digits[11], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[3], (int)digits[19], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[4], (int)digits[4], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[4], (int)digits[12], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[4], (int)digits[20], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[5], (int)digits[5], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[5], (int)digits[13], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[5], (int)digits[21], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[6], (int)digits[6], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[6], (int)digits[14], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[6], (int)digits[22], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[7], (int)digits[7], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[7], (int)digits[15], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[7], (int)digits[23], high_2);  // ggml_matvec.py:80
-            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:81
-            const float product_1 = ff_decode_f16(header_3) * (256.0f * (float)high_2 + (float)low_2);  // ggml_matvec.py:153
-            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:156
+            int low_2 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:80
+            int middle_2 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:81
+            int high_2 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[1], (int)digits[1], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[1], (int)digits[9], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[1], (int)digits[17], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[2], (int)digits[2], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[2], (int)digits[10], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[2], (int)digits[18], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[3], (int)digits[3], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[3], (int)digits[11], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[3], (int)digits[19], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[4], (int)digits[4], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[4], (int)digits[12], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[4], (int)digits[20], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[5], (int)digits[5], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[5], (int)digits[13], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[5], (int)digits[21], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[6], (int)digits[6], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[6], (int)digits[14], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[6], (int)digits[22], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[7], (int)digits[7], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[7], (int)digits[15], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[7], (int)digits[23], high_2);  // ggml_matvec.py:82
+            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:83
+            const float product_1 = ff_decode_f16(header_3) * (256.0f * (float)high_2 + (float)low_2);  // ggml_matvec.py:155
+            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:158
         }
     }
-    const int row_2 = thread >> 2;  // ggml_matvec.py:104
+    const int row_2 = thread >> 2;  // ggml_matvec.py:106
     const int lane = thread & 3;
     float total = 0.0f;
-    __syncthreads();  // ggml_matvec.py:105
-    for (int k = 0; k < 16; k++) {  // ggml_matvec.py:107
-        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:109
+    __syncthreads();  // ggml_matvec.py:107
+    for (int k = 0; k < 16; k++) {  // ggml_matvec.py:109
+        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:111
     }
-    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:110
-    __syncthreads();  // ggml_matvec.py:111
-    float total_1 = 0.0f;  // ggml_matvec.py:112
-    if (thread < 16) {  // ggml_matvec.py:113
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:114
-            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:115
+    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:112
+    __syncthreads();  // ggml_matvec.py:113
+    float total_1 = 0.0f;  // ggml_matvec.py:114
+    if (thread < 16) {  // ggml_matvec.py:115
+        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:116
+            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:117
         }
     }
-    if (thread < min(16, params.weights_extent_0 - top)) {  // ggml_matvec.py:158
-        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:159
+    if (thread < min(16, params.weights_extent_0 - top)) {  // ggml_matvec.py:160
+        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:161
     }
 }
 
@@ -631,11 +535,11 @@ typedef struct {
 //
 // `weights` is bytes or, if its rows are whole words, u32. The loads of `AHEAD` rows are always in flight.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From ggml_matvec.py:120
+// From ggml_matvec.py:122
 extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
     const float* __restrict__ x,
     const unsigned* __restrict__ weights,
-    float* out,
+    float* __restrict__ out,
     const matvec_q4_0_f32_wide_rows_Params params
 ) {
     __shared__ float totals[1024];
@@ -649,26 +553,26 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
     const int item = (int)((unsigned)block % (unsigned)params.blocks_1);
     const int block_1 = (int)((unsigned)block / (unsigned)params.blocks_1);
     const int thread = (int)threadIdx.x;
-    const int top = block_1 * 16;  // ggml_matvec.py:134
+    const int top = block_1 * 16;  // ggml_matvec.py:136
     #pragma unroll
-    for (int k = 0; k < 10; k++) {  // ggml_matvec.py:135
+    for (int k = 0; k < 10; k++) {  // ggml_matvec.py:137
         words[k] = 0u;
     }
     #pragma unroll
-    for (int k = 0; k < 24; k++) {  // ggml_matvec.py:136
+    for (int k = 0; k < 24; k++) {  // ggml_matvec.py:138
         digits[k] = 0u;
     }
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         codes[k] = 0u;
     }
-    for (int r = 0; r < 16; r++) {  // ggml_matvec.py:137
-        totals[r * 64 + thread] = 0.0f;  // ggml_matvec.py:138
+    for (int r = 0; r < 16; r++) {  // ggml_matvec.py:139
+        totals[r * 64 + thread] = 0.0f;  // ggml_matvec.py:140
     }
     const int row = min(top, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    int row_1 = top + 1;  // ggml_matvec.py:141
+    int row_1 = top + 1;  // ggml_matvec.py:143
     row_1 = min(row_1, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    for (int block_2 = thread; block_2 < (params.x_extent_1 >> 5); block_2 += 64) {  // ggml_matvec.py:139
+    for (int block_2 = thread; block_2 < (params.x_extent_1 >> 5); block_2 += 64) {  // ggml_matvec.py:141
         const int first = (block_2 * 9) >> 1;  // ggml_matvec.py:40
         words[0] = weights[row * params.weights_extent_1 + first];  // ggml_matvec.py:42
         const int index = first + 1;
@@ -770,280 +674,184 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
             bits[k] = 0u;
         }
         const float inverse = __uint_as_float((274u - exponent) << 23u);
-        float value = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value = values[2];
-        } else {
-            value = values[0];
-        }
-        bits[0] = __float_as_uint(value * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_1 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_1 = values[3];
-        } else {
-            value_1 = values[1];
-        }
-        bits[1] = __float_as_uint(value_1 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_2 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_2 = values[4];
-        } else {
-            value_2 = values[2];
-        }
-        bits[2] = __float_as_uint(value_2 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_3 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_3 = values[5];
-        } else {
-            value_3 = values[3];
-        }
-        bits[3] = __float_as_uint(value_3 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const float turned = values[2];  // ggml_matvec.py:64
+        const float plain = values[0];
+        const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_1 = values[3];  // ggml_matvec.py:64
+        const float plain_1 = values[1];
+        const float value_1 = is_turned(block_2) ? turned_1 : plain_1;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_1 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_2 = values[4];  // ggml_matvec.py:64
+        const float plain_2 = values[2];
+        const float value_2 = is_turned(block_2) ? turned_2 : plain_2;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_2 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_3 = values[5];  // ggml_matvec.py:64
+        const float plain_3 = values[3];
+        const float value_3 = is_turned(block_2) ? turned_3 : plain_3;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_3 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_4 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_4 = values[6];
-        } else {
-            value_4 = values[4];
-        }
-        bits[0] = __float_as_uint(value_4 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_5 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_5 = values[7];
-        } else {
-            value_5 = values[5];
-        }
-        bits[1] = __float_as_uint(value_5 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_6 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_6 = values[8];
-        } else {
-            value_6 = values[6];
-        }
-        bits[2] = __float_as_uint(value_6 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_7 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_7 = values[9];
-        } else {
-            value_7 = values[7];
-        }
-        bits[3] = __float_as_uint(value_7 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_4 = values[6];  // ggml_matvec.py:64
+        const float plain_4 = values[4];
+        const float value_4 = is_turned(block_2) ? turned_4 : plain_4;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_4 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_5 = values[7];  // ggml_matvec.py:64
+        const float plain_5 = values[5];
+        const float value_5 = is_turned(block_2) ? turned_5 : plain_5;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_5 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_6 = values[8];  // ggml_matvec.py:64
+        const float plain_6 = values[6];
+        const float value_6 = is_turned(block_2) ? turned_6 : plain_6;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_6 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_7 = values[9];  // ggml_matvec.py:64
+        const float plain_7 = values[7];
+        const float value_7 = is_turned(block_2) ? turned_7 : plain_7;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_7 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_1 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_8 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_8 = values[10];
-        } else {
-            value_8 = values[8];
-        }
-        bits[0] = __float_as_uint(value_8 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_9 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_9 = values[11];
-        } else {
-            value_9 = values[9];
-        }
-        bits[1] = __float_as_uint(value_9 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_10 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_10 = values[12];
-        } else {
-            value_10 = values[10];
-        }
-        bits[2] = __float_as_uint(value_10 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_11 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_11 = values[13];
-        } else {
-            value_11 = values[11];
-        }
-        bits[3] = __float_as_uint(value_11 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_8 = values[10];  // ggml_matvec.py:64
+        const float plain_8 = values[8];
+        const float value_8 = is_turned(block_2) ? turned_8 : plain_8;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_8 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_9 = values[11];  // ggml_matvec.py:64
+        const float plain_9 = values[9];
+        const float value_9 = is_turned(block_2) ? turned_9 : plain_9;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_9 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_10 = values[12];  // ggml_matvec.py:64
+        const float plain_10 = values[10];
+        const float value_10 = is_turned(block_2) ? turned_10 : plain_10;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_10 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_11 = values[13];  // ggml_matvec.py:64
+        const float plain_11 = values[11];
+        const float value_11 = is_turned(block_2) ? turned_11 : plain_11;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_11 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_2 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_12 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_12 = values[14];
-        } else {
-            value_12 = values[12];
-        }
-        bits[0] = __float_as_uint(value_12 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_13 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_13 = values[15];
-        } else {
-            value_13 = values[13];
-        }
-        bits[1] = __float_as_uint(value_13 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_14 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_14 = values[0];
-        } else {
-            value_14 = values[14];
-        }
-        bits[2] = __float_as_uint(value_14 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_15 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_15 = values[1];
-        } else {
-            value_15 = values[15];
-        }
-        bits[3] = __float_as_uint(value_15 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_12 = values[14];  // ggml_matvec.py:64
+        const float plain_12 = values[12];
+        const float value_12 = is_turned(block_2) ? turned_12 : plain_12;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_12 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_13 = values[15];  // ggml_matvec.py:64
+        const float plain_13 = values[13];
+        const float value_13 = is_turned(block_2) ? turned_13 : plain_13;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_13 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_14 = values[0];  // ggml_matvec.py:64
+        const float plain_14 = values[14];
+        const float value_14 = is_turned(block_2) ? turned_14 : plain_14;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_14 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_15 = values[1];  // ggml_matvec.py:64
+        const float plain_15 = values[15];
+        const float value_15 = is_turned(block_2) ? turned_15 : plain_15;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_15 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_3 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_16 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_16 = values[18];
-        } else {
-            value_16 = values[16];
-        }
-        bits[0] = __float_as_uint(value_16 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_17 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_17 = values[19];
-        } else {
-            value_17 = values[17];
-        }
-        bits[1] = __float_as_uint(value_17 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_18 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_18 = values[20];
-        } else {
-            value_18 = values[18];
-        }
-        bits[2] = __float_as_uint(value_18 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_19 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_19 = values[21];
-        } else {
-            value_19 = values[19];
-        }
-        bits[3] = __float_as_uint(value_19 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_16 = values[18];  // ggml_matvec.py:64
+        const float plain_16 = values[16];
+        const float value_16 = is_turned(block_2) ? turned_16 : plain_16;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_16 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_17 = values[19];  // ggml_matvec.py:64
+        const float plain_17 = values[17];
+        const float value_17 = is_turned(block_2) ? turned_17 : plain_17;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_17 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_18 = values[20];  // ggml_matvec.py:64
+        const float plain_18 = values[18];
+        const float value_18 = is_turned(block_2) ? turned_18 : plain_18;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_18 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_19 = values[21];  // ggml_matvec.py:64
+        const float plain_19 = values[19];
+        const float value_19 = is_turned(block_2) ? turned_19 : plain_19;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_19 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_4 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_20 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_20 = values[22];
-        } else {
-            value_20 = values[20];
-        }
-        bits[0] = __float_as_uint(value_20 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_21 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_21 = values[23];
-        } else {
-            value_21 = values[21];
-        }
-        bits[1] = __float_as_uint(value_21 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_22 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_22 = values[24];
-        } else {
-            value_22 = values[22];
-        }
-        bits[2] = __float_as_uint(value_22 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_23 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_23 = values[25];
-        } else {
-            value_23 = values[23];
-        }
-        bits[3] = __float_as_uint(value_23 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_20 = values[22];  // ggml_matvec.py:64
+        const float plain_20 = values[20];
+        const float value_20 = is_turned(block_2) ? turned_20 : plain_20;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_20 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_21 = values[23];  // ggml_matvec.py:64
+        const float plain_21 = values[21];
+        const float value_21 = is_turned(block_2) ? turned_21 : plain_21;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_21 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_22 = values[24];  // ggml_matvec.py:64
+        const float plain_22 = values[22];
+        const float value_22 = is_turned(block_2) ? turned_22 : plain_22;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_22 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_23 = values[25];  // ggml_matvec.py:64
+        const float plain_23 = values[23];
+        const float value_23 = is_turned(block_2) ? turned_23 : plain_23;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_23 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_5 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_24 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_24 = values[26];
-        } else {
-            value_24 = values[24];
-        }
-        bits[0] = __float_as_uint(value_24 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_25 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_25 = values[27];
-        } else {
-            value_25 = values[25];
-        }
-        bits[1] = __float_as_uint(value_25 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_26 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_26 = values[28];
-        } else {
-            value_26 = values[26];
-        }
-        bits[2] = __float_as_uint(value_26 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_27 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_27 = values[29];
-        } else {
-            value_27 = values[27];
-        }
-        bits[3] = __float_as_uint(value_27 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_24 = values[26];  // ggml_matvec.py:64
+        const float plain_24 = values[24];
+        const float value_24 = is_turned(block_2) ? turned_24 : plain_24;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_24 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_25 = values[27];  // ggml_matvec.py:64
+        const float plain_25 = values[25];
+        const float value_25 = is_turned(block_2) ? turned_25 : plain_25;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_25 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_26 = values[28];  // ggml_matvec.py:64
+        const float plain_26 = values[26];
+        const float value_26 = is_turned(block_2) ? turned_26 : plain_26;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_26 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_27 = values[29];  // ggml_matvec.py:64
+        const float plain_27 = values[27];
+        const float value_27 = is_turned(block_2) ? turned_27 : plain_27;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_27 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_6 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        float value_28 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_28 = values[30];
-        } else {
-            value_28 = values[28];
-        }
-        bits[0] = __float_as_uint(value_28 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_29 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_29 = values[31];
-        } else {
-            value_29 = values[29];
-        }
-        bits[1] = __float_as_uint(value_29 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_30 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_30 = values[16];
-        } else {
-            value_30 = values[30];
-        }
-        bits[2] = __float_as_uint(value_30 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        float value_31 = 0.0f;
-        if (is_turned(block_2)) {  // ggml_matvec.py:63
-            value_31 = values[17];
-        } else {
-            value_31 = values[31];
-        }
-        bits[3] = __float_as_uint(value_31 * inverse + 12615808.0f);  // ggml_matvec.py:64
-        const unsigned even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        const unsigned top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float turned_28 = values[30];  // ggml_matvec.py:64
+        const float plain_28 = values[28];
+        const float value_28 = is_turned(block_2) ? turned_28 : plain_28;  // ggml_matvec.py:65
+        bits[0] = __float_as_uint(value_28 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_29 = values[31];  // ggml_matvec.py:64
+        const float plain_29 = values[29];
+        const float value_29 = is_turned(block_2) ? turned_29 : plain_29;  // ggml_matvec.py:65
+        bits[1] = __float_as_uint(value_29 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_30 = values[16];  // ggml_matvec.py:64
+        const float plain_30 = values[30];
+        const float value_30 = is_turned(block_2) ? turned_30 : plain_30;  // ggml_matvec.py:65
+        bits[2] = __float_as_uint(value_30 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const float turned_31 = values[17];  // ggml_matvec.py:64
+        const float plain_31 = values[31];
+        const float value_31 = is_turned(block_2) ? turned_31 : plain_31;  // ggml_matvec.py:65
+        bits[3] = __float_as_uint(value_31 * inverse + 12615808.0f);  // ggml_matvec.py:66
+        const unsigned even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         const unsigned odd_7 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        const unsigned top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        const float unit = __uint_as_float((exponent < 255u) ? ((exponent - 20u) << 23u) : 0x7FC00000u);  // ggml_matvec.py:70
-        codes[0] = 0x1010101u;  // ggml_matvec.py:144
+        const unsigned top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        const float unit = __uint_as_float((exponent < 255u) ? ((exponent - 20u) << 23u) : 0x7FC00000u);  // ggml_matvec.py:72
+        codes[0] = 0x1010101u;  // ggml_matvec.py:146
         codes[1] = 0x1010101u;
         codes[2] = 0x1010101u;
         codes[3] = 0x1010101u;
@@ -1051,60 +859,60 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
         codes[5] = 0x1010101u;
         codes[6] = 0x1010101u;
         codes[7] = 0x1010101u;
-        int low = __dp4a((int)codes[0], (int)digits[0], 0);  // ggml_matvec.py:78
-        int middle = __dp4a((int)codes[0], (int)digits[8], 0);  // ggml_matvec.py:79
-        int high = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[1], (int)digits[1], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[1], (int)digits[9], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[1], (int)digits[17], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[2], (int)digits[2], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[2], (int)digits[10], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[2], (int)digits[18], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[3], (int)digits[3], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[3], (int)digits[11], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[3], (int)digits[19], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[4], (int)digits[4], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[4], (int)digits[12], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[4], (int)digits[20], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[5], (int)digits[5], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[5], (int)digits[13], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[5], (int)digits[21], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[6], (int)digits[6], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[6], (int)digits[14], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[6], (int)digits[22], high);  // ggml_matvec.py:80
-        low = __dp4a((int)codes[7], (int)digits[7], low);  // ggml_matvec.py:78
-        middle = __dp4a((int)codes[7], (int)digits[15], middle);  // ggml_matvec.py:79
-        high = __dp4a((int)codes[7], (int)digits[23], high);  // ggml_matvec.py:80
-        const int sum_high = 256 * high + middle;  // ggml_matvec.py:81
-        const int bias_0 = -8 * low;  // ggml_matvec.py:146
+        int low = __dp4a((int)codes[0], (int)digits[0], 0);  // ggml_matvec.py:80
+        int middle = __dp4a((int)codes[0], (int)digits[8], 0);  // ggml_matvec.py:81
+        int high = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[1], (int)digits[1], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[1], (int)digits[9], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[1], (int)digits[17], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[2], (int)digits[2], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[2], (int)digits[10], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[2], (int)digits[18], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[3], (int)digits[3], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[3], (int)digits[11], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[3], (int)digits[19], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[4], (int)digits[4], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[4], (int)digits[12], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[4], (int)digits[20], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[5], (int)digits[5], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[5], (int)digits[13], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[5], (int)digits[21], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[6], (int)digits[6], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[6], (int)digits[14], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[6], (int)digits[22], high);  // ggml_matvec.py:82
+        low = __dp4a((int)codes[7], (int)digits[7], low);  // ggml_matvec.py:80
+        middle = __dp4a((int)codes[7], (int)digits[15], middle);  // ggml_matvec.py:81
+        high = __dp4a((int)codes[7], (int)digits[23], high);  // ggml_matvec.py:82
+        const int sum_high = 256 * high + middle;  // ggml_matvec.py:83
+        const int bias_0 = -8 * low;  // ggml_matvec.py:148
         const int bias_1 = -8 * sum_high;
-        for (int first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:147
-            const unsigned header = words[0];  // ggml_matvec.py:87
+        for (int first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:149
+            const unsigned header = words[0];  // ggml_matvec.py:89
             const unsigned from_header = is_turned(block_2) ? 0xFFFF0000u : 0u;
-            const unsigned word = words[1];  // ggml_matvec.py:89
-            const unsigned t = word & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word = words[1];  // ggml_matvec.py:91
+            const unsigned t = word & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_1 = (word >> 4u) & 0xF0F0F0Fu;
             codes[0] = t;
             codes[4] = t_1;
-            const unsigned word_1 = words[2];  // ggml_matvec.py:89
-            const unsigned t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_1 = words[2];  // ggml_matvec.py:91
+            const unsigned t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_3 = (word_1 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_2;
             codes[5] = t_3;
-            const unsigned word_2 = words[3];  // ggml_matvec.py:89
-            const unsigned t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_2 = words[3];  // ggml_matvec.py:91
+            const unsigned t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_5 = (word_2 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_4;
             codes[6] = t_5;
-            unsigned word_3 = words[4];  // ggml_matvec.py:89
-            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:91
-            const unsigned t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            unsigned word_3 = words[4];  // ggml_matvec.py:91
+            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:93
+            const unsigned t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_7 = (word_3 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_6;
             codes[7] = t_7;
-            const unsigned header_1 = header >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if (first_1 + 2 < 16) {  // ggml_matvec.py:150
-                int row_2 = top + first_1 + 2;  // ggml_matvec.py:151
+            const unsigned header_1 = header >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if (first_1 + 2 < 16) {  // ggml_matvec.py:152
+                int row_2 = top + first_1 + 2;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[0] = weights[row_2 * params.weights_extent_1 + first];
                 const int index_8 = first + 1;
@@ -1116,58 +924,58 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
                 const int index_11 = first + 4;
                 words[4] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            int low_1 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:78
-            int middle_1 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:79
-            int high_1 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[1], (int)digits[1], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[1], (int)digits[9], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[1], (int)digits[17], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[2], (int)digits[2], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[2], (int)digits[10], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[2], (int)digits[18], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[3], (int)digits[3], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[3], (int)digits[11], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[3], (int)digits[19], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[4], (int)digits[4], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[4], (int)digits[12], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[4], (int)digits[20], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[5], (int)digits[5], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[5], (int)digits[13], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[5], (int)digits[21], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[6], (int)digits[6], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[6], (int)digits[14], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[6], (int)digits[22], high_1);  // ggml_matvec.py:80
-            low_1 = __dp4a((int)codes[7], (int)digits[7], low_1);  // ggml_matvec.py:78
-            middle_1 = __dp4a((int)codes[7], (int)digits[15], middle_1);  // ggml_matvec.py:79
-            high_1 = __dp4a((int)codes[7], (int)digits[23], high_1);  // ggml_matvec.py:80
-            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:81
-            const float product = ff_decode_f16(header_1) * (256.0f * (float)high_1 + (float)low_1);  // ggml_matvec.py:153
-            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:156
-            const unsigned header_2 = words[5];  // ggml_matvec.py:87
-            const unsigned word_4 = words[6];  // ggml_matvec.py:89
-            const unsigned t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            int low_1 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:80
+            int middle_1 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:81
+            int high_1 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[1], (int)digits[1], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[1], (int)digits[9], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[1], (int)digits[17], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[2], (int)digits[2], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[2], (int)digits[10], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[2], (int)digits[18], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[3], (int)digits[3], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[3], (int)digits[11], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[3], (int)digits[19], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[4], (int)digits[4], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[4], (int)digits[12], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[4], (int)digits[20], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[5], (int)digits[5], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[5], (int)digits[13], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[5], (int)digits[21], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[6], (int)digits[6], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[6], (int)digits[14], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[6], (int)digits[22], high_1);  // ggml_matvec.py:82
+            low_1 = __dp4a((int)codes[7], (int)digits[7], low_1);  // ggml_matvec.py:80
+            middle_1 = __dp4a((int)codes[7], (int)digits[15], middle_1);  // ggml_matvec.py:81
+            high_1 = __dp4a((int)codes[7], (int)digits[23], high_1);  // ggml_matvec.py:82
+            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:83
+            const float product = ff_decode_f16(header_1) * (256.0f * (float)high_1 + (float)low_1);  // ggml_matvec.py:155
+            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:158
+            const unsigned header_2 = words[5];  // ggml_matvec.py:89
+            const unsigned word_4 = words[6];  // ggml_matvec.py:91
+            const unsigned t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_9 = (word_4 >> 4u) & 0xF0F0F0Fu;
             codes[0] = t_8;
             codes[4] = t_9;
-            const unsigned word_5 = words[7];  // ggml_matvec.py:89
-            const unsigned t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_5 = words[7];  // ggml_matvec.py:91
+            const unsigned t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_11 = (word_5 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_10;
             codes[5] = t_11;
-            const unsigned word_6 = words[8];  // ggml_matvec.py:89
-            const unsigned t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            const unsigned word_6 = words[8];  // ggml_matvec.py:91
+            const unsigned t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_13 = (word_6 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_12;
             codes[6] = t_13;
-            unsigned word_7 = words[9];  // ggml_matvec.py:89
-            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:91
-            const unsigned t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            unsigned word_7 = words[9];  // ggml_matvec.py:91
+            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:93
+            const unsigned t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             const unsigned t_15 = (word_7 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_14;
             codes[7] = t_15;
-            const unsigned header_3 = header_2 >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if (first_1 + 2 < 16) {  // ggml_matvec.py:150
-                int row_2 = top + first_1 + 3;  // ggml_matvec.py:151
+            const unsigned header_3 = header_2 >> (unsigned)(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if (first_1 + 2 < 16) {  // ggml_matvec.py:152
+                int row_2 = top + first_1 + 3;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[5] = weights[row_2 * params.weights_extent_1 + first];
                 const int index_8 = first + 1;
@@ -1179,51 +987,51 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
                 const int index_11 = first + 4;
                 words[9] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            int low_2 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:78
-            int middle_2 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:79
-            int high_2 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[1], (int)digits[1], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[1], (int)digits[9], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[1], (int)digits[17], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[2], (int)digits[2], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[2], (int)digits[10], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[2], (int)digits[18], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[3], (int)digits[3], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[3], (int)digits[11], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[3], (int)digits[19], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[4], (int)digits[4], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[4], (int)digits[12], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[4], (int)digits[20], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[5], (int)digits[5], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[5], (int)digits[13], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[5], (int)digits[21], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[6], (int)digits[6], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[6], (int)digits[14], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[6], (int)digits[22], high_2);  // ggml_matvec.py:80
-            low_2 = __dp4a((int)codes[7], (int)digits[7], low_2);  // ggml_matvec.py:78
-            middle_2 = __dp4a((int)codes[7], (int)digits[15], middle_2);  // ggml_matvec.py:79
-            high_2 = __dp4a((int)codes[7], (int)digits[23], high_2);  // ggml_matvec.py:80
-            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:81
-            const float product_1 = ff_decode_f16(header_3) * (256.0f * (float)high_2 + (float)low_2);  // ggml_matvec.py:153
-            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:156
+            int low_2 = __dp4a((int)codes[0], (int)digits[0], bias_0);  // ggml_matvec.py:80
+            int middle_2 = __dp4a((int)codes[0], (int)digits[8], bias_1);  // ggml_matvec.py:81
+            int high_2 = __dp4a((int)codes[0], (int)digits[16], 0);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[1], (int)digits[1], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[1], (int)digits[9], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[1], (int)digits[17], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[2], (int)digits[2], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[2], (int)digits[10], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[2], (int)digits[18], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[3], (int)digits[3], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[3], (int)digits[11], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[3], (int)digits[19], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[4], (int)digits[4], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[4], (int)digits[12], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[4], (int)digits[20], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[5], (int)digits[5], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[5], (int)digits[13], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[5], (int)digits[21], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[6], (int)digits[6], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[6], (int)digits[14], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[6], (int)digits[22], high_2);  // ggml_matvec.py:82
+            low_2 = __dp4a((int)codes[7], (int)digits[7], low_2);  // ggml_matvec.py:80
+            middle_2 = __dp4a((int)codes[7], (int)digits[15], middle_2);  // ggml_matvec.py:81
+            high_2 = __dp4a((int)codes[7], (int)digits[23], high_2);  // ggml_matvec.py:82
+            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:83
+            const float product_1 = ff_decode_f16(header_3) * (256.0f * (float)high_2 + (float)low_2);  // ggml_matvec.py:155
+            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:158
         }
     }
-    const int row_2 = thread >> 2;  // ggml_matvec.py:104
+    const int row_2 = thread >> 2;  // ggml_matvec.py:106
     const int lane = thread & 3;
     float total = 0.0f;
-    __syncthreads();  // ggml_matvec.py:105
-    for (int k = 0; k < 16; k++) {  // ggml_matvec.py:107
-        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:109
+    __syncthreads();  // ggml_matvec.py:107
+    for (int k = 0; k < 16; k++) {  // ggml_matvec.py:109
+        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:111
     }
-    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:110
-    __syncthreads();  // ggml_matvec.py:111
-    float total_1 = 0.0f;  // ggml_matvec.py:112
-    if (thread < 16) {  // ggml_matvec.py:113
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:114
-            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:115
+    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:112
+    __syncthreads();  // ggml_matvec.py:113
+    float total_1 = 0.0f;  // ggml_matvec.py:114
+    if (thread < 16) {  // ggml_matvec.py:115
+        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:116
+            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:117
         }
     }
-    if (thread < min(16, params.weights_extent_0 - top)) {  // ggml_matvec.py:158
-        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:159
+    if (thread < min(16, params.weights_extent_0 - top)) {  // ggml_matvec.py:160
+        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:161
     }
 }

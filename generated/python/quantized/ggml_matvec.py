@@ -28,6 +28,6 @@ def matvec_q4_0_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 64 threads run, as a tuple of 2.
 
-    Source: ggml_matvec.py:120
+    Source: ggml_matvec.py:122
     """
     _launch["matvec_q4_0_f32"](x, weights, out, blocks=blocks)

@@ -29,7 +29,7 @@ var<workgroup> sums: array<f32, 64>;
 // out[item] = weights @ x[item]. Launch with blocks=(ceil(rows / ROWS), batch).
 //
 // `weights` is bytes or, if its rows are whole words, u32. The loads of `AHEAD` rows are always in flight.
-// From ggml_matvec.py:120
+// From ggml_matvec.py:122
 @compute @workgroup_size(64)
 fn matvec_q4_0_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -48,23 +48,23 @@ fn matvec_q4_0_f32(
     let item = i32(u32(block) % u32(params.blocks_1));
     let block_1 = i32(u32(block) / u32(params.blocks_1));
     let thread = i32(local_index);
-    let top = block_1 * 16;  // ggml_matvec.py:134
-    for (var k = 0; k < 10; k++) {  // ggml_matvec.py:135
+    let top = block_1 * 16;  // ggml_matvec.py:136
+    for (var k = 0; k < 10; k++) {  // ggml_matvec.py:137
         words[k] = 0u;
     }
-    for (var k = 0; k < 24; k++) {  // ggml_matvec.py:136
+    for (var k = 0; k < 24; k++) {  // ggml_matvec.py:138
         digits[k] = 0u;
     }
     for (var k = 0; k < 8; k++) {
         codes[k] = 0u;
     }
-    for (var r = 0; r < 16; r++) {  // ggml_matvec.py:137
-        totals[r * 64 + thread] = 0.0;  // ggml_matvec.py:138
+    for (var r = 0; r < 16; r++) {  // ggml_matvec.py:139
+        totals[r * 64 + thread] = 0.0;  // ggml_matvec.py:140
     }
     let row = min(top, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    var row_1 = top + 1;  // ggml_matvec.py:141
+    var row_1 = top + 1;  // ggml_matvec.py:143
     row_1 = min(row_1, params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    for (var block_2 = thread; block_2 < (params.x_extent_1 >> 5u); block_2 += 64) {  // ggml_matvec.py:139
+    for (var block_2 = thread; block_2 < (params.x_extent_1 >> 5u); block_2 += 64) {  // ggml_matvec.py:141
         let first = (block_2 * 9) >> 1u;  // ggml_matvec.py:40
         words[0] = weights[row * params.weights_extent_1 + first];  // ggml_matvec.py:42
         let index = first + 1;
@@ -156,280 +156,184 @@ fn matvec_q4_0_f32(
             bits[k] = 0u;
         }
         let inverse = bitcast<f32>((274u - exponent) << 23u);
-        var value = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value = values[2];
-        } else {
-            value = values[0];
-        }
-        bits[0] = bitcast<u32>(value * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_1 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_1 = values[3];
-        } else {
-            value_1 = values[1];
-        }
-        bits[1] = bitcast<u32>(value_1 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_2 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_2 = values[4];
-        } else {
-            value_2 = values[2];
-        }
-        bits[2] = bitcast<u32>(value_2 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_3 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_3 = values[5];
-        } else {
-            value_3 = values[3];
-        }
-        bits[3] = bitcast<u32>(value_3 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let turned = values[2];  // ggml_matvec.py:64
+        let plain = values[0];
+        let value = select(plain, turned, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_1 = values[3];  // ggml_matvec.py:64
+        let plain_1 = values[1];
+        let value_1 = select(plain_1, turned_1, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_1 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_2 = values[4];  // ggml_matvec.py:64
+        let plain_2 = values[2];
+        let value_2 = select(plain_2, turned_2, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_2 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_3 = values[5];  // ggml_matvec.py:64
+        let plain_3 = values[3];
+        let value_3 = select(plain_3, turned_3, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_3 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_4 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_4 = values[6];
-        } else {
-            value_4 = values[4];
-        }
-        bits[0] = bitcast<u32>(value_4 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_5 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_5 = values[7];
-        } else {
-            value_5 = values[5];
-        }
-        bits[1] = bitcast<u32>(value_5 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_6 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_6 = values[8];
-        } else {
-            value_6 = values[6];
-        }
-        bits[2] = bitcast<u32>(value_6 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_7 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_7 = values[9];
-        } else {
-            value_7 = values[7];
-        }
-        bits[3] = bitcast<u32>(value_7 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_4 = values[6];  // ggml_matvec.py:64
+        let plain_4 = values[4];
+        let value_4 = select(plain_4, turned_4, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_4 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_5 = values[7];  // ggml_matvec.py:64
+        let plain_5 = values[5];
+        let value_5 = select(plain_5, turned_5, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_5 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_6 = values[8];  // ggml_matvec.py:64
+        let plain_6 = values[6];
+        let value_6 = select(plain_6, turned_6, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_6 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_7 = values[9];  // ggml_matvec.py:64
+        let plain_7 = values[7];
+        let value_7 = select(plain_7, turned_7, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_7 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_1 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_8 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_8 = values[10];
-        } else {
-            value_8 = values[8];
-        }
-        bits[0] = bitcast<u32>(value_8 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_9 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_9 = values[11];
-        } else {
-            value_9 = values[9];
-        }
-        bits[1] = bitcast<u32>(value_9 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_10 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_10 = values[12];
-        } else {
-            value_10 = values[10];
-        }
-        bits[2] = bitcast<u32>(value_10 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_11 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_11 = values[13];
-        } else {
-            value_11 = values[11];
-        }
-        bits[3] = bitcast<u32>(value_11 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_8 = values[10];  // ggml_matvec.py:64
+        let plain_8 = values[8];
+        let value_8 = select(plain_8, turned_8, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_8 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_9 = values[11];  // ggml_matvec.py:64
+        let plain_9 = values[9];
+        let value_9 = select(plain_9, turned_9, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_9 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_10 = values[12];  // ggml_matvec.py:64
+        let plain_10 = values[10];
+        let value_10 = select(plain_10, turned_10, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_10 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_11 = values[13];  // ggml_matvec.py:64
+        let plain_11 = values[11];
+        let value_11 = select(plain_11, turned_11, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_11 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_2 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_12 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_12 = values[14];
-        } else {
-            value_12 = values[12];
-        }
-        bits[0] = bitcast<u32>(value_12 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_13 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_13 = values[15];
-        } else {
-            value_13 = values[13];
-        }
-        bits[1] = bitcast<u32>(value_13 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_14 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_14 = values[0];
-        } else {
-            value_14 = values[14];
-        }
-        bits[2] = bitcast<u32>(value_14 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_15 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_15 = values[1];
-        } else {
-            value_15 = values[15];
-        }
-        bits[3] = bitcast<u32>(value_15 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_12 = values[14];  // ggml_matvec.py:64
+        let plain_12 = values[12];
+        let value_12 = select(plain_12, turned_12, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_12 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_13 = values[15];  // ggml_matvec.py:64
+        let plain_13 = values[13];
+        let value_13 = select(plain_13, turned_13, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_13 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_14 = values[0];  // ggml_matvec.py:64
+        let plain_14 = values[14];
+        let value_14 = select(plain_14, turned_14, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_14 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_15 = values[1];  // ggml_matvec.py:64
+        let plain_15 = values[15];
+        let value_15 = select(plain_15, turned_15, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_15 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_3 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_16 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_16 = values[18];
-        } else {
-            value_16 = values[16];
-        }
-        bits[0] = bitcast<u32>(value_16 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_17 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_17 = values[19];
-        } else {
-            value_17 = values[17];
-        }
-        bits[1] = bitcast<u32>(value_17 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_18 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_18 = values[20];
-        } else {
-            value_18 = values[18];
-        }
-        bits[2] = bitcast<u32>(value_18 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_19 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_19 = values[21];
-        } else {
-            value_19 = values[19];
-        }
-        bits[3] = bitcast<u32>(value_19 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_16 = values[18];  // ggml_matvec.py:64
+        let plain_16 = values[16];
+        let value_16 = select(plain_16, turned_16, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_16 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_17 = values[19];  // ggml_matvec.py:64
+        let plain_17 = values[17];
+        let value_17 = select(plain_17, turned_17, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_17 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_18 = values[20];  // ggml_matvec.py:64
+        let plain_18 = values[18];
+        let value_18 = select(plain_18, turned_18, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_18 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_19 = values[21];  // ggml_matvec.py:64
+        let plain_19 = values[19];
+        let value_19 = select(plain_19, turned_19, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_19 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_4 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_20 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_20 = values[22];
-        } else {
-            value_20 = values[20];
-        }
-        bits[0] = bitcast<u32>(value_20 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_21 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_21 = values[23];
-        } else {
-            value_21 = values[21];
-        }
-        bits[1] = bitcast<u32>(value_21 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_22 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_22 = values[24];
-        } else {
-            value_22 = values[22];
-        }
-        bits[2] = bitcast<u32>(value_22 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_23 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_23 = values[25];
-        } else {
-            value_23 = values[23];
-        }
-        bits[3] = bitcast<u32>(value_23 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_20 = values[22];  // ggml_matvec.py:64
+        let plain_20 = values[20];
+        let value_20 = select(plain_20, turned_20, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_20 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_21 = values[23];  // ggml_matvec.py:64
+        let plain_21 = values[21];
+        let value_21 = select(plain_21, turned_21, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_21 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_22 = values[24];  // ggml_matvec.py:64
+        let plain_22 = values[22];
+        let value_22 = select(plain_22, turned_22, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_22 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_23 = values[25];  // ggml_matvec.py:64
+        let plain_23 = values[23];
+        let value_23 = select(plain_23, turned_23, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_23 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_5 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_24 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_24 = values[26];
-        } else {
-            value_24 = values[24];
-        }
-        bits[0] = bitcast<u32>(value_24 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_25 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_25 = values[27];
-        } else {
-            value_25 = values[25];
-        }
-        bits[1] = bitcast<u32>(value_25 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_26 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_26 = values[28];
-        } else {
-            value_26 = values[26];
-        }
-        bits[2] = bitcast<u32>(value_26 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_27 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_27 = values[29];
-        } else {
-            value_27 = values[27];
-        }
-        bits[3] = bitcast<u32>(value_27 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_24 = values[26];  // ggml_matvec.py:64
+        let plain_24 = values[24];
+        let value_24 = select(plain_24, turned_24, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_24 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_25 = values[27];  // ggml_matvec.py:64
+        let plain_25 = values[25];
+        let value_25 = select(plain_25, turned_25, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_25 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_26 = values[28];  // ggml_matvec.py:64
+        let plain_26 = values[26];
+        let value_26 = select(plain_26, turned_26, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_26 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_27 = values[29];  // ggml_matvec.py:64
+        let plain_27 = values[27];
+        let value_27 = select(plain_27, turned_27, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_27 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_6 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_28 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_28 = values[30];
-        } else {
-            value_28 = values[28];
-        }
-        bits[0] = bitcast<u32>(value_28 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_29 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_29 = values[31];
-        } else {
-            value_29 = values[29];
-        }
-        bits[1] = bitcast<u32>(value_29 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_30 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_30 = values[16];
-        } else {
-            value_30 = values[30];
-        }
-        bits[2] = bitcast<u32>(value_30 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_31 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_31 = values[17];
-        } else {
-            value_31 = values[31];
-        }
-        bits[3] = bitcast<u32>(value_31 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_28 = values[30];  // ggml_matvec.py:64
+        let plain_28 = values[28];
+        let value_28 = select(plain_28, turned_28, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_28 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_29 = values[31];  // ggml_matvec.py:64
+        let plain_29 = values[29];
+        let value_29 = select(plain_29, turned_29, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_29 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_30 = values[16];  // ggml_matvec.py:64
+        let plain_30 = values[30];
+        let value_30 = select(plain_30, turned_30, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_30 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_31 = values[17];  // ggml_matvec.py:64
+        let plain_31 = values[31];
+        let value_31 = select(plain_31, turned_31, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_31 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_7 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        let unit = bitcast<f32>(select(0x7FC00000u, (exponent - 20u) << 23u, exponent < 255u));  // ggml_matvec.py:70
-        codes[0] = 0x1010101u;  // ggml_matvec.py:144
+        let top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let unit = bitcast<f32>(select(0x7FC00000u, (exponent - 20u) << 23u, exponent < 255u));  // ggml_matvec.py:72
+        codes[0] = 0x1010101u;  // ggml_matvec.py:146
         codes[1] = 0x1010101u;
         codes[2] = 0x1010101u;
         codes[3] = 0x1010101u;
@@ -437,60 +341,60 @@ fn matvec_q4_0_f32(
         codes[5] = 0x1010101u;
         codes[6] = 0x1010101u;
         codes[7] = 0x1010101u;
-        var low = (dot4I8Packed(codes[0], digits[0]) + 0);  // ggml_matvec.py:78
-        var middle = (dot4I8Packed(codes[0], digits[8]) + 0);  // ggml_matvec.py:79
-        var high = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[1], digits[1]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[1], digits[9]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[1], digits[17]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[2], digits[2]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[2], digits[10]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[2], digits[18]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[3], digits[3]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[3], digits[11]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[3], digits[19]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[4], digits[4]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[4], digits[12]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[4], digits[20]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[5], digits[5]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[5], digits[13]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[5], digits[21]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[6], digits[6]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[6], digits[14]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[6], digits[22]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[7], digits[7]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[7], digits[15]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[7], digits[23]) + high);  // ggml_matvec.py:80
-        let sum_high = 256 * high + middle;  // ggml_matvec.py:81
-        let bias_0 = -8 * low;  // ggml_matvec.py:146
+        var low = (dot4I8Packed(codes[0], digits[0]) + 0);  // ggml_matvec.py:80
+        var middle = (dot4I8Packed(codes[0], digits[8]) + 0);  // ggml_matvec.py:81
+        var high = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[1], digits[1]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[1], digits[9]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[1], digits[17]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[2], digits[2]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[2], digits[10]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[2], digits[18]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[3], digits[3]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[3], digits[11]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[3], digits[19]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[4], digits[4]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[4], digits[12]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[4], digits[20]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[5], digits[5]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[5], digits[13]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[5], digits[21]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[6], digits[6]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[6], digits[14]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[6], digits[22]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[7], digits[7]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[7], digits[15]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[7], digits[23]) + high);  // ggml_matvec.py:82
+        let sum_high = 256 * high + middle;  // ggml_matvec.py:83
+        let bias_0 = -8 * low;  // ggml_matvec.py:148
         let bias_1 = -8 * sum_high;
-        for (var first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:147
-            let header = words[0];  // ggml_matvec.py:87
+        for (var first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:149
+            let header = words[0];  // ggml_matvec.py:89
             let from_header = select(0u, 0xFFFF0000u, is_turned(block_2));
-            let word = words[1];  // ggml_matvec.py:89
-            let t = word & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word = words[1];  // ggml_matvec.py:91
+            let t = word & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_1 = (word >> 4u) & 0xF0F0F0Fu;
             codes[0] = t;
             codes[4] = t_1;
-            let word_1 = words[2];  // ggml_matvec.py:89
-            let t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_1 = words[2];  // ggml_matvec.py:91
+            let t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_3 = (word_1 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_2;
             codes[5] = t_3;
-            let word_2 = words[3];  // ggml_matvec.py:89
-            let t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_2 = words[3];  // ggml_matvec.py:91
+            let t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_5 = (word_2 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_4;
             codes[6] = t_5;
-            var word_3 = words[4];  // ggml_matvec.py:89
-            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:91
-            let t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var word_3 = words[4];  // ggml_matvec.py:91
+            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:93
+            let t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_7 = (word_3 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_6;
             codes[7] = t_7;
-            let header_1 = header >> u32(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if first_1 + 2 < 16 {  // ggml_matvec.py:150
-                var row_2 = top + first_1 + 2;  // ggml_matvec.py:151
+            let header_1 = header >> u32(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if first_1 + 2 < 16 {  // ggml_matvec.py:152
+                var row_2 = top + first_1 + 2;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[0] = weights[row_2 * params.weights_extent_1 + first];
                 let index_8 = first + 1;
@@ -502,58 +406,58 @@ fn matvec_q4_0_f32(
                 let index_11 = first + 4;
                 words[4] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            var low_1 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:78
-            var middle_1 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:79
-            var high_1 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[1], digits[1]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[1], digits[9]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[1], digits[17]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[2], digits[2]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[2], digits[10]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[2], digits[18]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[3], digits[3]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[3], digits[11]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[3], digits[19]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[4], digits[4]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[4], digits[12]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[4], digits[20]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[5], digits[5]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[5], digits[13]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[5], digits[21]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[6], digits[6]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[6], digits[14]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[6], digits[22]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[7], digits[7]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[7], digits[15]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[7], digits[23]) + high_1);  // ggml_matvec.py:80
-            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:81
-            let product = unpack2x16float(header_1).x * (256.0 * f32(high_1) + f32(low_1));  // ggml_matvec.py:153
-            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:156
-            let header_2 = words[5];  // ggml_matvec.py:87
-            let word_4 = words[6];  // ggml_matvec.py:89
-            let t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var low_1 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:80
+            var middle_1 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:81
+            var high_1 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[1], digits[1]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[1], digits[9]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[1], digits[17]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[2], digits[2]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[2], digits[10]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[2], digits[18]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[3], digits[3]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[3], digits[11]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[3], digits[19]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[4], digits[4]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[4], digits[12]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[4], digits[20]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[5], digits[5]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[5], digits[13]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[5], digits[21]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[6], digits[6]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[6], digits[14]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[6], digits[22]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[7], digits[7]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[7], digits[15]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[7], digits[23]) + high_1);  // ggml_matvec.py:82
+            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:83
+            let product = unpack2x16float(header_1).x * (256.0 * f32(high_1) + f32(low_1));  // ggml_matvec.py:155
+            totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:158
+            let header_2 = words[5];  // ggml_matvec.py:89
+            let word_4 = words[6];  // ggml_matvec.py:91
+            let t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_9 = (word_4 >> 4u) & 0xF0F0F0Fu;
             codes[0] = t_8;
             codes[4] = t_9;
-            let word_5 = words[7];  // ggml_matvec.py:89
-            let t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_5 = words[7];  // ggml_matvec.py:91
+            let t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_11 = (word_5 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_10;
             codes[5] = t_11;
-            let word_6 = words[8];  // ggml_matvec.py:89
-            let t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_6 = words[8];  // ggml_matvec.py:91
+            let t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_13 = (word_6 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_12;
             codes[6] = t_13;
-            var word_7 = words[9];  // ggml_matvec.py:89
-            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:91
-            let t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var word_7 = words[9];  // ggml_matvec.py:91
+            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:93
+            let t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_15 = (word_7 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_14;
             codes[7] = t_15;
-            let header_3 = header_2 >> u32(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if first_1 + 2 < 16 {  // ggml_matvec.py:150
-                var row_2 = top + first_1 + 3;  // ggml_matvec.py:151
+            let header_3 = header_2 >> u32(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if first_1 + 2 < 16 {  // ggml_matvec.py:152
+                var row_2 = top + first_1 + 3;  // ggml_matvec.py:153
                 row_2 = min(row_2, params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[5] = weights[row_2 * params.weights_extent_1 + first];
                 let index_8 = first + 1;
@@ -565,52 +469,52 @@ fn matvec_q4_0_f32(
                 let index_11 = first + 4;
                 words[9] = weights[row_2 * params.weights_extent_1 + index_11];
             }
-            var low_2 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:78
-            var middle_2 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:79
-            var high_2 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[1], digits[1]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[1], digits[9]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[1], digits[17]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[2], digits[2]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[2], digits[10]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[2], digits[18]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[3], digits[3]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[3], digits[11]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[3], digits[19]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[4], digits[4]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[4], digits[12]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[4], digits[20]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[5], digits[5]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[5], digits[13]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[5], digits[21]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[6], digits[6]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[6], digits[14]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[6], digits[22]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[7], digits[7]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[7], digits[15]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[7], digits[23]) + high_2);  // ggml_matvec.py:80
-            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:81
-            let product_1 = unpack2x16float(header_3).x * (256.0 * f32(high_2) + f32(low_2));  // ggml_matvec.py:153
-            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:156
+            var low_2 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:80
+            var middle_2 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:81
+            var high_2 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[1], digits[1]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[1], digits[9]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[1], digits[17]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[2], digits[2]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[2], digits[10]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[2], digits[18]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[3], digits[3]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[3], digits[11]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[3], digits[19]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[4], digits[4]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[4], digits[12]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[4], digits[20]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[5], digits[5]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[5], digits[13]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[5], digits[21]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[6], digits[6]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[6], digits[14]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[6], digits[22]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[7], digits[7]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[7], digits[15]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[7], digits[23]) + high_2);  // ggml_matvec.py:82
+            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:83
+            let product_1 = unpack2x16float(header_3).x * (256.0 * f32(high_2) + f32(low_2));  // ggml_matvec.py:155
+            totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:158
         }
     }
-    let row_2 = thread >> 2u;  // ggml_matvec.py:104
+    let row_2 = thread >> 2u;  // ggml_matvec.py:106
     let lane = thread & 3;
     var total = 0.0;
-    storageBarrier(); workgroupBarrier();  // ggml_matvec.py:105
-    for (var k = 0; k < 16; k++) {  // ggml_matvec.py:107
-        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:109
+    workgroupBarrier();  // ggml_matvec.py:107
+    for (var k = 0; k < 16; k++) {  // ggml_matvec.py:109
+        total += totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:111
     }
-    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:110
-    storageBarrier(); workgroupBarrier();  // ggml_matvec.py:111
-    var total_1 = 0.0;  // ggml_matvec.py:112
-    if thread < 16 {  // ggml_matvec.py:113
-        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:114
-            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:115
+    sums[lane * 16 + row_2] = total;  // ggml_matvec.py:112
+    workgroupBarrier();  // ggml_matvec.py:113
+    var total_1 = 0.0;  // ggml_matvec.py:114
+    if thread < 16 {  // ggml_matvec.py:115
+        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:116
+            total_1 += sums[k * 16 + thread];  // ggml_matvec.py:117
         }
     }
-    if thread < min(16, params.weights_extent_0 - top) {  // ggml_matvec.py:158
-        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:159
+    if thread < min(16, params.weights_extent_0 - top) {  // ggml_matvec.py:160
+        out[item * params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:161
     }
 }
 
@@ -636,7 +540,7 @@ var<workgroup> matvec_q4_0_f32_wide_rows_sums: array<f32, 64>;
 //
 // `weights` is bytes or, if its rows are whole words, u32. The loads of `AHEAD` rows are always in flight.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From ggml_matvec.py:120
+// From ggml_matvec.py:122
 @compute @workgroup_size(64)
 fn matvec_q4_0_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -655,23 +559,23 @@ fn matvec_q4_0_f32_wide_rows(
     let item = i32(u32(block) % u32(matvec_q4_0_f32_wide_rows_params.blocks_1));
     let block_1 = i32(u32(block) / u32(matvec_q4_0_f32_wide_rows_params.blocks_1));
     let thread = i32(local_index);
-    let top = block_1 * 16;  // ggml_matvec.py:134
-    for (var k = 0; k < 10; k++) {  // ggml_matvec.py:135
+    let top = block_1 * 16;  // ggml_matvec.py:136
+    for (var k = 0; k < 10; k++) {  // ggml_matvec.py:137
         words[k] = 0u;
     }
-    for (var k = 0; k < 24; k++) {  // ggml_matvec.py:136
+    for (var k = 0; k < 24; k++) {  // ggml_matvec.py:138
         digits[k] = 0u;
     }
     for (var k = 0; k < 8; k++) {
         codes[k] = 0u;
     }
-    for (var r = 0; r < 16; r++) {  // ggml_matvec.py:137
-        matvec_q4_0_f32_wide_rows_totals[r * 64 + thread] = 0.0;  // ggml_matvec.py:138
+    for (var r = 0; r < 16; r++) {  // ggml_matvec.py:139
+        matvec_q4_0_f32_wide_rows_totals[r * 64 + thread] = 0.0;  // ggml_matvec.py:140
     }
     let row = min(top, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    var row_1 = top + 1;  // ggml_matvec.py:141
+    var row_1 = top + 1;  // ggml_matvec.py:143
     row_1 = min(row_1, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - 1);  // ggml_matvec.py:42
-    for (var block_2 = thread; block_2 < (matvec_q4_0_f32_wide_rows_params.x_extent_1 >> 5u); block_2 += 64) {  // ggml_matvec.py:139
+    for (var block_2 = thread; block_2 < (matvec_q4_0_f32_wide_rows_params.x_extent_1 >> 5u); block_2 += 64) {  // ggml_matvec.py:141
         let first = (block_2 * 9) >> 1u;  // ggml_matvec.py:40
         words[0] = matvec_q4_0_f32_wide_rows_weights[row * matvec_q4_0_f32_wide_rows_params.weights_extent_1 + first];  // ggml_matvec.py:42
         let index = first + 1;
@@ -771,280 +675,184 @@ fn matvec_q4_0_f32_wide_rows(
             bits[k] = 0u;
         }
         let inverse = bitcast<f32>((274u - exponent) << 23u);
-        var value = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value = values[2];
-        } else {
-            value = values[0];
-        }
-        bits[0] = bitcast<u32>(value * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_1 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_1 = values[3];
-        } else {
-            value_1 = values[1];
-        }
-        bits[1] = bitcast<u32>(value_1 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_2 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_2 = values[4];
-        } else {
-            value_2 = values[2];
-        }
-        bits[2] = bitcast<u32>(value_2 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_3 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_3 = values[5];
-        } else {
-            value_3 = values[3];
-        }
-        bits[3] = bitcast<u32>(value_3 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let turned = values[2];  // ggml_matvec.py:64
+        let plain = values[0];
+        let value = select(plain, turned, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_1 = values[3];  // ggml_matvec.py:64
+        let plain_1 = values[1];
+        let value_1 = select(plain_1, turned_1, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_1 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_2 = values[4];  // ggml_matvec.py:64
+        let plain_2 = values[2];
+        let value_2 = select(plain_2, turned_2, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_2 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_3 = values[5];  // ggml_matvec.py:64
+        let plain_3 = values[3];
+        let value_3 = select(plain_3, turned_3, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_3 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_4 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_4 = values[6];
-        } else {
-            value_4 = values[4];
-        }
-        bits[0] = bitcast<u32>(value_4 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_5 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_5 = values[7];
-        } else {
-            value_5 = values[5];
-        }
-        bits[1] = bitcast<u32>(value_5 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_6 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_6 = values[8];
-        } else {
-            value_6 = values[6];
-        }
-        bits[2] = bitcast<u32>(value_6 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_7 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_7 = values[9];
-        } else {
-            value_7 = values[7];
-        }
-        bits[3] = bitcast<u32>(value_7 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_1 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[0] = ((even & 0xFF00FFu) | ((odd << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[8] = (((even >> 8u) & 0xFF00FFu) | (odd & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[16] = (top_1 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_4 = values[6];  // ggml_matvec.py:64
+        let plain_4 = values[4];
+        let value_4 = select(plain_4, turned_4, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_4 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_5 = values[7];  // ggml_matvec.py:64
+        let plain_5 = values[5];
+        let value_5 = select(plain_5, turned_5, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_5 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_6 = values[8];  // ggml_matvec.py:64
+        let plain_6 = values[6];
+        let value_6 = select(plain_6, turned_6, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_6 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_7 = values[9];  // ggml_matvec.py:64
+        let plain_7 = values[7];
+        let value_7 = select(plain_7, turned_7, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_7 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_1 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_1 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_8 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_8 = values[10];
-        } else {
-            value_8 = values[8];
-        }
-        bits[0] = bitcast<u32>(value_8 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_9 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_9 = values[11];
-        } else {
-            value_9 = values[9];
-        }
-        bits[1] = bitcast<u32>(value_9 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_10 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_10 = values[12];
-        } else {
-            value_10 = values[10];
-        }
-        bits[2] = bitcast<u32>(value_10 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_11 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_11 = values[13];
-        } else {
-            value_11 = values[11];
-        }
-        bits[3] = bitcast<u32>(value_11 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_2 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[1] = ((even_1 & 0xFF00FFu) | ((odd_1 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[9] = (((even_1 >> 8u) & 0xFF00FFu) | (odd_1 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[17] = (top_2 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_8 = values[10];  // ggml_matvec.py:64
+        let plain_8 = values[8];
+        let value_8 = select(plain_8, turned_8, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_8 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_9 = values[11];  // ggml_matvec.py:64
+        let plain_9 = values[9];
+        let value_9 = select(plain_9, turned_9, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_9 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_10 = values[12];  // ggml_matvec.py:64
+        let plain_10 = values[10];
+        let value_10 = select(plain_10, turned_10, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_10 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_11 = values[13];  // ggml_matvec.py:64
+        let plain_11 = values[11];
+        let value_11 = select(plain_11, turned_11, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_11 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_2 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_2 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_12 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_12 = values[14];
-        } else {
-            value_12 = values[12];
-        }
-        bits[0] = bitcast<u32>(value_12 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_13 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_13 = values[15];
-        } else {
-            value_13 = values[13];
-        }
-        bits[1] = bitcast<u32>(value_13 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_14 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_14 = values[0];
-        } else {
-            value_14 = values[14];
-        }
-        bits[2] = bitcast<u32>(value_14 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_15 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_15 = values[1];
-        } else {
-            value_15 = values[15];
-        }
-        bits[3] = bitcast<u32>(value_15 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_3 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[2] = ((even_2 & 0xFF00FFu) | ((odd_2 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[10] = (((even_2 >> 8u) & 0xFF00FFu) | (odd_2 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[18] = (top_3 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_12 = values[14];  // ggml_matvec.py:64
+        let plain_12 = values[12];
+        let value_12 = select(plain_12, turned_12, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_12 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_13 = values[15];  // ggml_matvec.py:64
+        let plain_13 = values[13];
+        let value_13 = select(plain_13, turned_13, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_13 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_14 = values[0];  // ggml_matvec.py:64
+        let plain_14 = values[14];
+        let value_14 = select(plain_14, turned_14, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_14 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_15 = values[1];  // ggml_matvec.py:64
+        let plain_15 = values[15];
+        let value_15 = select(plain_15, turned_15, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_15 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_3 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_3 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_16 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_16 = values[18];
-        } else {
-            value_16 = values[16];
-        }
-        bits[0] = bitcast<u32>(value_16 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_17 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_17 = values[19];
-        } else {
-            value_17 = values[17];
-        }
-        bits[1] = bitcast<u32>(value_17 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_18 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_18 = values[20];
-        } else {
-            value_18 = values[18];
-        }
-        bits[2] = bitcast<u32>(value_18 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_19 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_19 = values[21];
-        } else {
-            value_19 = values[19];
-        }
-        bits[3] = bitcast<u32>(value_19 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_4 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[3] = ((even_3 & 0xFF00FFu) | ((odd_3 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[11] = (((even_3 >> 8u) & 0xFF00FFu) | (odd_3 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[19] = (top_4 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_16 = values[18];  // ggml_matvec.py:64
+        let plain_16 = values[16];
+        let value_16 = select(plain_16, turned_16, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_16 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_17 = values[19];  // ggml_matvec.py:64
+        let plain_17 = values[17];
+        let value_17 = select(plain_17, turned_17, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_17 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_18 = values[20];  // ggml_matvec.py:64
+        let plain_18 = values[18];
+        let value_18 = select(plain_18, turned_18, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_18 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_19 = values[21];  // ggml_matvec.py:64
+        let plain_19 = values[19];
+        let value_19 = select(plain_19, turned_19, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_19 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_4 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_4 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_20 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_20 = values[22];
-        } else {
-            value_20 = values[20];
-        }
-        bits[0] = bitcast<u32>(value_20 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_21 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_21 = values[23];
-        } else {
-            value_21 = values[21];
-        }
-        bits[1] = bitcast<u32>(value_21 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_22 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_22 = values[24];
-        } else {
-            value_22 = values[22];
-        }
-        bits[2] = bitcast<u32>(value_22 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_23 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_23 = values[25];
-        } else {
-            value_23 = values[23];
-        }
-        bits[3] = bitcast<u32>(value_23 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_5 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[4] = ((even_4 & 0xFF00FFu) | ((odd_4 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[12] = (((even_4 >> 8u) & 0xFF00FFu) | (odd_4 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[20] = (top_5 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_20 = values[22];  // ggml_matvec.py:64
+        let plain_20 = values[20];
+        let value_20 = select(plain_20, turned_20, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_20 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_21 = values[23];  // ggml_matvec.py:64
+        let plain_21 = values[21];
+        let value_21 = select(plain_21, turned_21, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_21 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_22 = values[24];  // ggml_matvec.py:64
+        let plain_22 = values[22];
+        let value_22 = select(plain_22, turned_22, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_22 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_23 = values[25];  // ggml_matvec.py:64
+        let plain_23 = values[23];
+        let value_23 = select(plain_23, turned_23, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_23 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_5 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_5 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_24 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_24 = values[26];
-        } else {
-            value_24 = values[24];
-        }
-        bits[0] = bitcast<u32>(value_24 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_25 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_25 = values[27];
-        } else {
-            value_25 = values[25];
-        }
-        bits[1] = bitcast<u32>(value_25 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_26 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_26 = values[28];
-        } else {
-            value_26 = values[26];
-        }
-        bits[2] = bitcast<u32>(value_26 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_27 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_27 = values[29];
-        } else {
-            value_27 = values[27];
-        }
-        bits[3] = bitcast<u32>(value_27 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_6 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[5] = ((even_5 & 0xFF00FFu) | ((odd_5 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[13] = (((even_5 >> 8u) & 0xFF00FFu) | (odd_5 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[21] = (top_6 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_24 = values[26];  // ggml_matvec.py:64
+        let plain_24 = values[24];
+        let value_24 = select(plain_24, turned_24, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_24 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_25 = values[27];  // ggml_matvec.py:64
+        let plain_25 = values[25];
+        let value_25 = select(plain_25, turned_25, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_25 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_26 = values[28];  // ggml_matvec.py:64
+        let plain_26 = values[26];
+        let value_26 = select(plain_26, turned_26, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_26 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_27 = values[29];  // ggml_matvec.py:64
+        let plain_27 = values[27];
+        let value_27 = select(plain_27, turned_27, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_27 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_6 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_6 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        var value_28 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_28 = values[30];
-        } else {
-            value_28 = values[28];
-        }
-        bits[0] = bitcast<u32>(value_28 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_29 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_29 = values[31];
-        } else {
-            value_29 = values[29];
-        }
-        bits[1] = bitcast<u32>(value_29 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_30 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_30 = values[16];
-        } else {
-            value_30 = values[30];
-        }
-        bits[2] = bitcast<u32>(value_30 * inverse + 12615808.0);  // ggml_matvec.py:64
-        var value_31 = 0.0;
-        if is_turned(block_2) {  // ggml_matvec.py:63
-            value_31 = values[17];
-        } else {
-            value_31 = values[31];
-        }
-        bits[3] = bitcast<u32>(value_31 * inverse + 12615808.0);  // ggml_matvec.py:64
-        let even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:65
+        let top_7 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[6] = ((even_6 & 0xFF00FFu) | ((odd_6 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[14] = (((even_6 >> 8u) & 0xFF00FFu) | (odd_6 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[22] = (top_7 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let turned_28 = values[30];  // ggml_matvec.py:64
+        let plain_28 = values[28];
+        let value_28 = select(plain_28, turned_28, is_turned(block_2));  // ggml_matvec.py:65
+        bits[0] = bitcast<u32>(value_28 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_29 = values[31];  // ggml_matvec.py:64
+        let plain_29 = values[29];
+        let value_29 = select(plain_29, turned_29, is_turned(block_2));  // ggml_matvec.py:65
+        bits[1] = bitcast<u32>(value_29 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_30 = values[16];  // ggml_matvec.py:64
+        let plain_30 = values[30];
+        let value_30 = select(plain_30, turned_30, is_turned(block_2));  // ggml_matvec.py:65
+        bits[2] = bitcast<u32>(value_30 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let turned_31 = values[17];  // ggml_matvec.py:64
+        let plain_31 = values[31];
+        let value_31 = select(plain_31, turned_31, is_turned(block_2));  // ggml_matvec.py:65
+        bits[3] = bitcast<u32>(value_31 * inverse + 12615808.0);  // ggml_matvec.py:66
+        let even_7 = (bits[0] & 0xFFFFu) | (bits[2] << 16u);  // ggml_matvec.py:67
         let odd_7 = (bits[1] & 0xFFFFu) | (bits[3] << 16u);
-        let top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:66
-        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:67
-        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:68
-        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:69
-        let unit = bitcast<f32>(select(0x7FC00000u, (exponent - 20u) << 23u, exponent < 255u));  // ggml_matvec.py:70
-        codes[0] = 0x1010101u;  // ggml_matvec.py:144
+        let top_8 = ((bits[0] >> 16u) & 255u) | (bits[2] & 0xFF0000u) | ((((bits[1] >> 16u) & 255u) | (bits[3] & 0xFF0000u)) << 8u);  // ggml_matvec.py:68
+        digits[7] = ((even_7 & 0xFF00FFu) | ((odd_7 << 8u) & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:69
+        digits[15] = (((even_7 >> 8u) & 0xFF00FFu) | (odd_7 & 0xFF00FF00u)) ^ 0x80808080u;  // ggml_matvec.py:70
+        digits[23] = (top_8 + 0x40404040u) ^ 0x80808080u;  // ggml_matvec.py:71
+        let unit = bitcast<f32>(select(0x7FC00000u, (exponent - 20u) << 23u, exponent < 255u));  // ggml_matvec.py:72
+        codes[0] = 0x1010101u;  // ggml_matvec.py:146
         codes[1] = 0x1010101u;
         codes[2] = 0x1010101u;
         codes[3] = 0x1010101u;
@@ -1052,60 +860,60 @@ fn matvec_q4_0_f32_wide_rows(
         codes[5] = 0x1010101u;
         codes[6] = 0x1010101u;
         codes[7] = 0x1010101u;
-        var low = (dot4I8Packed(codes[0], digits[0]) + 0);  // ggml_matvec.py:78
-        var middle = (dot4I8Packed(codes[0], digits[8]) + 0);  // ggml_matvec.py:79
-        var high = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[1], digits[1]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[1], digits[9]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[1], digits[17]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[2], digits[2]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[2], digits[10]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[2], digits[18]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[3], digits[3]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[3], digits[11]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[3], digits[19]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[4], digits[4]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[4], digits[12]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[4], digits[20]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[5], digits[5]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[5], digits[13]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[5], digits[21]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[6], digits[6]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[6], digits[14]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[6], digits[22]) + high);  // ggml_matvec.py:80
-        low = (dot4I8Packed(codes[7], digits[7]) + low);  // ggml_matvec.py:78
-        middle = (dot4I8Packed(codes[7], digits[15]) + middle);  // ggml_matvec.py:79
-        high = (dot4I8Packed(codes[7], digits[23]) + high);  // ggml_matvec.py:80
-        let sum_high = 256 * high + middle;  // ggml_matvec.py:81
-        let bias_0 = -8 * low;  // ggml_matvec.py:146
+        var low = (dot4I8Packed(codes[0], digits[0]) + 0);  // ggml_matvec.py:80
+        var middle = (dot4I8Packed(codes[0], digits[8]) + 0);  // ggml_matvec.py:81
+        var high = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[1], digits[1]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[1], digits[9]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[1], digits[17]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[2], digits[2]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[2], digits[10]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[2], digits[18]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[3], digits[3]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[3], digits[11]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[3], digits[19]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[4], digits[4]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[4], digits[12]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[4], digits[20]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[5], digits[5]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[5], digits[13]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[5], digits[21]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[6], digits[6]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[6], digits[14]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[6], digits[22]) + high);  // ggml_matvec.py:82
+        low = (dot4I8Packed(codes[7], digits[7]) + low);  // ggml_matvec.py:80
+        middle = (dot4I8Packed(codes[7], digits[15]) + middle);  // ggml_matvec.py:81
+        high = (dot4I8Packed(codes[7], digits[23]) + high);  // ggml_matvec.py:82
+        let sum_high = 256 * high + middle;  // ggml_matvec.py:83
+        let bias_0 = -8 * low;  // ggml_matvec.py:148
         let bias_1 = -8 * sum_high;
-        for (var first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:147
-            let header = words[0];  // ggml_matvec.py:87
+        for (var first_1 = 0; first_1 < 16; first_1 += 2) {  // ggml_matvec.py:149
+            let header = words[0];  // ggml_matvec.py:89
             let from_header = select(0u, 0xFFFF0000u, is_turned(block_2));
-            let word = words[1];  // ggml_matvec.py:89
-            let t = word & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word = words[1];  // ggml_matvec.py:91
+            let t = word & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_1 = (word >> 4u) & 0xF0F0F0Fu;
             codes[0] = t;
             codes[4] = t_1;
-            let word_1 = words[2];  // ggml_matvec.py:89
-            let t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_1 = words[2];  // ggml_matvec.py:91
+            let t_2 = word_1 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_3 = (word_1 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_2;
             codes[5] = t_3;
-            let word_2 = words[3];  // ggml_matvec.py:89
-            let t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_2 = words[3];  // ggml_matvec.py:91
+            let t_4 = word_2 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_5 = (word_2 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_4;
             codes[6] = t_5;
-            var word_3 = words[4];  // ggml_matvec.py:89
-            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:91
-            let t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var word_3 = words[4];  // ggml_matvec.py:91
+            word_3 = (word_3 & ~from_header) | (header & from_header);  // ggml_matvec.py:93
+            let t_6 = word_3 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_7 = (word_3 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_6;
             codes[7] = t_7;
-            let header_1 = header >> u32(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if first_1 + 2 < 16 {  // ggml_matvec.py:150
-                var row_2 = top + first_1 + 2;  // ggml_matvec.py:151
+            let header_1 = header >> u32(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if first_1 + 2 < 16 {  // ggml_matvec.py:152
+                var row_2 = top + first_1 + 2;  // ggml_matvec.py:153
                 row_2 = min(row_2, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[0] = matvec_q4_0_f32_wide_rows_weights[row_2 * matvec_q4_0_f32_wide_rows_params.weights_extent_1 + first];
                 let index_8 = first + 1;
@@ -1117,58 +925,58 @@ fn matvec_q4_0_f32_wide_rows(
                 let index_11 = first + 4;
                 words[4] = matvec_q4_0_f32_wide_rows_weights[row_2 * matvec_q4_0_f32_wide_rows_params.weights_extent_1 + index_11];
             }
-            var low_1 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:78
-            var middle_1 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:79
-            var high_1 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[1], digits[1]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[1], digits[9]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[1], digits[17]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[2], digits[2]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[2], digits[10]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[2], digits[18]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[3], digits[3]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[3], digits[11]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[3], digits[19]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[4], digits[4]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[4], digits[12]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[4], digits[20]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[5], digits[5]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[5], digits[13]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[5], digits[21]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[6], digits[6]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[6], digits[14]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[6], digits[22]) + high_1);  // ggml_matvec.py:80
-            low_1 = (dot4I8Packed(codes[7], digits[7]) + low_1);  // ggml_matvec.py:78
-            middle_1 = (dot4I8Packed(codes[7], digits[15]) + middle_1);  // ggml_matvec.py:79
-            high_1 = (dot4I8Packed(codes[7], digits[23]) + high_1);  // ggml_matvec.py:80
-            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:81
-            let product = unpack2x16float(header_1).x * (256.0 * f32(high_1) + f32(low_1));  // ggml_matvec.py:153
-            matvec_q4_0_f32_wide_rows_totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:156
-            let header_2 = words[5];  // ggml_matvec.py:87
-            let word_4 = words[6];  // ggml_matvec.py:89
-            let t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var low_1 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:80
+            var middle_1 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:81
+            var high_1 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[1], digits[1]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[1], digits[9]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[1], digits[17]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[2], digits[2]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[2], digits[10]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[2], digits[18]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[3], digits[3]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[3], digits[11]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[3], digits[19]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[4], digits[4]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[4], digits[12]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[4], digits[20]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[5], digits[5]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[5], digits[13]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[5], digits[21]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[6], digits[6]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[6], digits[14]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[6], digits[22]) + high_1);  // ggml_matvec.py:82
+            low_1 = (dot4I8Packed(codes[7], digits[7]) + low_1);  // ggml_matvec.py:80
+            middle_1 = (dot4I8Packed(codes[7], digits[15]) + middle_1);  // ggml_matvec.py:81
+            high_1 = (dot4I8Packed(codes[7], digits[23]) + high_1);  // ggml_matvec.py:82
+            high_1 = 256 * high_1 + middle_1;  // ggml_matvec.py:83
+            let product = unpack2x16float(header_1).x * (256.0 * f32(high_1) + f32(low_1));  // ggml_matvec.py:155
+            matvec_q4_0_f32_wide_rows_totals[first_1 * 64 + thread] += product * unit;  // ggml_matvec.py:158
+            let header_2 = words[5];  // ggml_matvec.py:89
+            let word_4 = words[6];  // ggml_matvec.py:91
+            let t_8 = word_4 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_9 = (word_4 >> 4u) & 0xF0F0F0Fu;
             codes[0] = t_8;
             codes[4] = t_9;
-            let word_5 = words[7];  // ggml_matvec.py:89
-            let t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_5 = words[7];  // ggml_matvec.py:91
+            let t_10 = word_5 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_11 = (word_5 >> 4u) & 0xF0F0F0Fu;
             codes[1] = t_10;
             codes[5] = t_11;
-            let word_6 = words[8];  // ggml_matvec.py:89
-            let t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            let word_6 = words[8];  // ggml_matvec.py:91
+            let t_12 = word_6 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_13 = (word_6 >> 4u) & 0xF0F0F0Fu;
             codes[2] = t_12;
             codes[6] = t_13;
-            var word_7 = words[9];  // ggml_matvec.py:89
-            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:91
-            let t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:95
+            var word_7 = words[9];  // ggml_matvec.py:91
+            word_7 = (word_7 & ~from_header) | (header_2 & from_header);  // ggml_matvec.py:93
+            let t_14 = word_7 & 0xF0F0F0Fu;  // ggml_matvec.py:97
             let t_15 = (word_7 >> 4u) & 0xF0F0F0Fu;
             codes[3] = t_14;
             codes[7] = t_15;
-            let header_3 = header_2 >> u32(16 * (block_2 & 1));  // ggml_matvec.py:96
-            if first_1 + 2 < 16 {  // ggml_matvec.py:150
-                var row_2 = top + first_1 + 3;  // ggml_matvec.py:151
+            let header_3 = header_2 >> u32(16 * (block_2 & 1));  // ggml_matvec.py:98
+            if first_1 + 2 < 16 {  // ggml_matvec.py:152
+                var row_2 = top + first_1 + 3;  // ggml_matvec.py:153
                 row_2 = min(row_2, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - 1);  // ggml_matvec.py:42
                 words[5] = matvec_q4_0_f32_wide_rows_weights[row_2 * matvec_q4_0_f32_wide_rows_params.weights_extent_1 + first];
                 let index_8 = first + 1;
@@ -1180,51 +988,51 @@ fn matvec_q4_0_f32_wide_rows(
                 let index_11 = first + 4;
                 words[9] = matvec_q4_0_f32_wide_rows_weights[row_2 * matvec_q4_0_f32_wide_rows_params.weights_extent_1 + index_11];
             }
-            var low_2 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:78
-            var middle_2 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:79
-            var high_2 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[1], digits[1]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[1], digits[9]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[1], digits[17]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[2], digits[2]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[2], digits[10]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[2], digits[18]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[3], digits[3]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[3], digits[11]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[3], digits[19]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[4], digits[4]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[4], digits[12]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[4], digits[20]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[5], digits[5]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[5], digits[13]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[5], digits[21]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[6], digits[6]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[6], digits[14]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[6], digits[22]) + high_2);  // ggml_matvec.py:80
-            low_2 = (dot4I8Packed(codes[7], digits[7]) + low_2);  // ggml_matvec.py:78
-            middle_2 = (dot4I8Packed(codes[7], digits[15]) + middle_2);  // ggml_matvec.py:79
-            high_2 = (dot4I8Packed(codes[7], digits[23]) + high_2);  // ggml_matvec.py:80
-            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:81
-            let product_1 = unpack2x16float(header_3).x * (256.0 * f32(high_2) + f32(low_2));  // ggml_matvec.py:153
-            matvec_q4_0_f32_wide_rows_totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:156
+            var low_2 = (dot4I8Packed(codes[0], digits[0]) + bias_0);  // ggml_matvec.py:80
+            var middle_2 = (dot4I8Packed(codes[0], digits[8]) + bias_1);  // ggml_matvec.py:81
+            var high_2 = (dot4I8Packed(codes[0], digits[16]) + 0);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[1], digits[1]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[1], digits[9]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[1], digits[17]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[2], digits[2]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[2], digits[10]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[2], digits[18]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[3], digits[3]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[3], digits[11]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[3], digits[19]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[4], digits[4]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[4], digits[12]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[4], digits[20]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[5], digits[5]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[5], digits[13]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[5], digits[21]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[6], digits[6]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[6], digits[14]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[6], digits[22]) + high_2);  // ggml_matvec.py:82
+            low_2 = (dot4I8Packed(codes[7], digits[7]) + low_2);  // ggml_matvec.py:80
+            middle_2 = (dot4I8Packed(codes[7], digits[15]) + middle_2);  // ggml_matvec.py:81
+            high_2 = (dot4I8Packed(codes[7], digits[23]) + high_2);  // ggml_matvec.py:82
+            high_2 = 256 * high_2 + middle_2;  // ggml_matvec.py:83
+            let product_1 = unpack2x16float(header_3).x * (256.0 * f32(high_2) + f32(low_2));  // ggml_matvec.py:155
+            matvec_q4_0_f32_wide_rows_totals[(first_1 + 1) * 64 + thread] += product_1 * unit;  // ggml_matvec.py:158
         }
     }
-    let row_2 = thread >> 2u;  // ggml_matvec.py:104
+    let row_2 = thread >> 2u;  // ggml_matvec.py:106
     let lane = thread & 3;
     var total = 0.0;
-    storageBarrier(); workgroupBarrier();  // ggml_matvec.py:105
-    for (var k = 0; k < 16; k++) {  // ggml_matvec.py:107
-        total += matvec_q4_0_f32_wide_rows_totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:109
+    workgroupBarrier();  // ggml_matvec.py:107
+    for (var k = 0; k < 16; k++) {  // ggml_matvec.py:109
+        total += matvec_q4_0_f32_wide_rows_totals[row_2 * 64 + (((k + row_2) * 4 + lane) & 63)];  // ggml_matvec.py:111
     }
-    matvec_q4_0_f32_wide_rows_sums[lane * 16 + row_2] = total;  // ggml_matvec.py:110
-    storageBarrier(); workgroupBarrier();  // ggml_matvec.py:111
-    var total_1 = 0.0;  // ggml_matvec.py:112
-    if thread < 16 {  // ggml_matvec.py:113
-        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:114
-            total_1 += matvec_q4_0_f32_wide_rows_sums[k * 16 + thread];  // ggml_matvec.py:115
+    matvec_q4_0_f32_wide_rows_sums[lane * 16 + row_2] = total;  // ggml_matvec.py:112
+    workgroupBarrier();  // ggml_matvec.py:113
+    var total_1 = 0.0;  // ggml_matvec.py:114
+    if thread < 16 {  // ggml_matvec.py:115
+        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:116
+            total_1 += matvec_q4_0_f32_wide_rows_sums[k * 16 + thread];  // ggml_matvec.py:117
         }
     }
-    if thread < min(16, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - top) {  // ggml_matvec.py:158
-        matvec_q4_0_f32_wide_rows_out[item * matvec_q4_0_f32_wide_rows_params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:159
+    if thread < min(16, matvec_q4_0_f32_wide_rows_params.weights_extent_0 - top) {  // ggml_matvec.py:160
+        matvec_q4_0_f32_wide_rows_out[item * matvec_q4_0_f32_wide_rows_params.out_extent_1 + (top + thread)] = total_1;  // ggml_matvec.py:161
     }
 }
