@@ -66,7 +66,7 @@ class _Holder:
         alike: defaultdict[tuple[ir.Expr, ...], dict[int, ir.For]] = defaultdict(dict)
         for position, stmt in enumerate(block):
             if isinstance(stmt, ir.For) and self._shares_out_a_row(stmt):
-                alike[stmt.start, stmt.stop, stmt.step][position] = stmt
+                alike[tuple(map(self._values.resolve, (stmt.start, stmt.stop, stmt.step)))][position] = stmt
         rewritten: dict[int, ir.Block] = {}
         for loops in alike.values():
             rewritten |= self._hold(loops)

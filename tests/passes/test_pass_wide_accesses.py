@@ -5,6 +5,7 @@ import pass_corpus as corpus
 import pytest
 from pass_harness import GPU, lower, random_view, run, specialized
 
+import fourfold as ff
 from fourfold import bf16, f16, f32, u8
 from fourfold.dsl import ir
 from fourfold.dsl.build import hint_of
@@ -87,6 +88,22 @@ def test_rows_are_read_once(name, element, cols):
     assert {size for _, _, size in found} == {16}
     assert {("load", "x", 16), ("store", "out", 16)} <= set(found)
     assert (run(kernel, views, [cols], (2,)).traces["x"].reads[: 2 * cols] == 1).all()
+
+
+@ff.kernel(block=32)
+def share_of_row(x: ff.Array[f32], out: ff.Array[f32]):
+    row, cols = ff.block_id(), x.shape[1]
+    total = 0.0
+    for col in range(ff.thread_id(), cols, 32):
+        total += x[row, col]
+    total = ff.block_sum(total)
+    for col in range(ff.thread_id(), x.shape[1], 32):
+        out[row, col] = x[row, col] / total
+
+
+def test_a_row_is_read_once_however_its_length_is_spelt():
+    kernel, views = optimized(lower(share_of_row), [(2, 256)] * 2)
+    assert (run(kernel, views, [], (2,)).traces["x"].reads[:512] == 1).all()
 
 
 def test_packed_dot():
