@@ -25,6 +25,8 @@ _FAMILIES = {
         "flash_attention",
         "flash_attention_causal",
     ),
+    "codebooks.assignment": ("vq_assign", "vq_lookup"),
+    "codebooks.averages": ("vq_ema_update",),
     "convolution.forward": ("conv2d", "conv2d_nhwc"),
     "distances.condensed": ("squareform",),
     "distances.pairs": ("cdist", "pdist"),
@@ -43,6 +45,8 @@ _FAMILIES = {
         *("tanh", "arcsinh", "arccosh", "arctanh", "floor", "ceil", "trunc", "round", "isnan", "isinf"),
     ),
     "elementwise.inplace": ("add_inplace", "scaled_add_inplace", "mul_inplace", "silu_mul_inplace"),
+    "experts.mixing": ("moe_combine", "moe_combine_backward", "moe_gather", "moe_gather_backward"),
+    "experts.routing": ("moe_expert_plan", "moe_route_weights", "moe_route_weights_backward"),
     "indexing.accumulating": ("scatter_reduce",),
     "indexing.counting": ("bincount", "histogram"),
     "indexing.gathering": ("gather", "index_select", "take", "gather_nd", "gather_2d"),
@@ -117,6 +121,8 @@ if TYPE_CHECKING:
     from ..kernels_src.activations.plain import *  # noqa: F403
     from ..kernels_src.attention.backward import *  # noqa: F403
     from ..kernels_src.attention.forward import *  # noqa: F403
+    from ..kernels_src.codebooks.assignment import *  # noqa: F403
+    from ..kernels_src.codebooks.averages import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
     from ..kernels_src.distances.condensed import *  # noqa: F403
     from ..kernels_src.distances.pairs import *  # noqa: F403
@@ -125,6 +131,8 @@ if TYPE_CHECKING:
     from ..kernels_src.elementwise.inplace import *  # noqa: F403
     from ..kernels_src.elementwise.logic import *  # noqa: F403
     from ..kernels_src.elementwise.unary import *  # noqa: F403
+    from ..kernels_src.experts.mixing import *  # noqa: F403
+    from ..kernels_src.experts.routing import *  # noqa: F403
     from ..kernels_src.indexing.accumulating import *  # noqa: F403
     from ..kernels_src.indexing.counting import *  # noqa: F403
     from ..kernels_src.indexing.gathering import *  # noqa: F403
