@@ -139,6 +139,18 @@ def shift_without_fixups(node: ir.Op, values: Values) -> ir.Expr | None:
     return None
 
 
+@_rule("shr_in_range")
+def drop_bits_shifted_out(node: ir.Op, values: Values) -> ir.Expr | None:
+    """(4 * x + 3) >> 2 is (4 * x) >> 2, so the lanes of a run share what depends only on the run."""
+    total, count = values.resolve(node.args[0]), integer_of(node.args[1])
+    if count is None or not isinstance(total, ir.Op) or total.op != "add":
+        return None
+    base, extra = total.args[0], integer_of(total.args[1])
+    if extra is None or not 0 <= extra < min(1 << count, values.range(base).multiple):
+        return None
+    return op("shr_in_range", base, node.args[1])
+
+
 @_rule("bitand")
 def drop_redundant_mask(node: ir.Op, values: Values) -> ir.Expr | None:
     """x & mask is x if the mask has every bit that x can have."""

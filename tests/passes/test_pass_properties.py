@@ -1,5 +1,6 @@
 """Seeded random expressions and programs, with the interpreter as the judge."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -111,9 +112,17 @@ def random_expressions(seed, count):
     return [random_expression(rng, rng.choice((I32, *INPUTS)), rng.randint(1, 4)) for _ in range(count)]
 
 
+def shifted_sums():
+    """(x * factor + extra) >> 2, which random expressions seldom are."""
+    for type, factor, extra in itertools.product(INTEGERS, (1, 2, 4, 12, 16), (-1, 1, 2, 3, 4)):
+        product = ir.Op("mul", (INPUTS[type][0], literal(factor, type)), type)
+        total = ir.Op("add", (product, literal(extra, type)), type)
+        yield ir.Op("shr_in_range", (total, literal(2, type)), type)
+
+
 def test_every_rule_keeps_values():
     judge, values, fired = Judge(), Values.of(KERNEL), Counter()
-    for node in dict.fromkeys(subexpressions(*random_expressions(1, 2500))):
+    for node in dict.fromkeys(subexpressions(*random_expressions(1, 2500), *shifted_sums())):
         for rule in RULES.get(getattr(node, "op", ""), ()):
             if (better := rule(node, values)) is not None:
                 fired[rule] += 1
