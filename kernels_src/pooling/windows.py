@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from fourfold import lang as ff
 
 from ..arguments import FLOATS, check_array, check_dtype, integer, pair
 from ..reductions.totals import mean
-from .kernels import locate_maxima, pool, pool_bins, spread
+from .kernels import UNROLLED_CELLS, pool, pool_bins, spread
 
 __all__ = [
     "adaptive_avg_pool_2d",
@@ -24,8 +25,9 @@ __all__ = [
 ]
 
 Pair = tuple[int, int]
-# The rows that a thread takes, of windows and of cells, unless that would be more loads than the last.
-POOLED_ROWS, SPREAD_ROWS, MOST_LOADS = 4, 8, 64
+# The rows that a thread takes, of windows and of cells, unless its patch would have too many terms.
+POOLED_ROWS, SPREAD_ROWS, MOST_TERMS = 4, 8, 160
+_VECTOR_BYTES = 16
 # With these, no position overflows an i32.
 _MAX_STEP, _MAX_PRODUCT = 65535, 2**31 - 1
 
@@ -52,7 +54,7 @@ def max_pool_2d(
     out: Any = None,
 ) -> Any:
     """The maximum of each window of `x` (N, C, H, W), and if asked its index in the flattened `x`."""
-    return _pooling("max_pool_2d", "max", x, kernel_size, stride, padding, out, indexed=return_indices)
+    return _pooling("max_pool_2d", "both" if return_indices else "max", x, kernel_size, stride, padding, out)
 
 
 def avg_pool2d_nhwc(
@@ -102,7 +104,7 @@ def max_pool_2d_backward(
         check_array(op, "indices", indices, ff.element_dtype(ff.i32), shape)
     dx = call.output(x.shape, x.dtype)
     if indices is None:
-        _pool(x, indices := call.empty(shape, ff.i32), windows._replace(mode="index"))
+        _pool(x, dy, windows._replace(mode="index"), indices := call.empty(shape, ff.i32))
     _spread(dy, dx, windows, indices)
     return call.finish()
 
@@ -114,12 +116,12 @@ def adaptive_avg_pool_2d(x: Any, out_h: int, out_w: int, *, out: Any = None) -> 
     (x,) = call.arrays
     windows, shape = _bins(op, _images(op, x), out_h, out_w)
     result = call.output(shape, x.dtype)
-    if shape[2:] == (1, 1):
-        mean(x, (2, 3), keepdims=True, out=result)
-    elif windows:
+    if not windows:
+        pool_bins(x, result, False, threads=shape)
+    elif math.prod(windows.size) <= UNROLLED_CELLS:
         _pool(x, result, windows)
     else:
-        pool_bins(x, result, False, threads=shape)
+        mean(x.reshape(*shape[:3], windows.size[0], shape[3], windows.size[1]), (3, 5), out=result)
     return call.finish()
 
 
@@ -170,7 +172,6 @@ def _pooling(
     padding: Any,
     out: Any,
     channels_last: bool = False,
-    indexed: bool = False,
 ) -> Any:
     call = ff.Operands(op, x=x, out=out)
     x = _images(op, call.arrays[0], channels_last)
@@ -179,9 +180,7 @@ def _pooling(
         result = call.output((shape[0], *shape[2:], shape[1]), x.dtype).transpose(0, 3, 1, 2)
     else:
         result = call.output(shape, x.dtype)
-    _pool(x, result, windows)
-    if indexed:
-        _pool(x, call.output(shape, ff.i32), windows._replace(mode="index"))
+    _pool(x, result, windows, call.output(shape, ff.i32) if mode == "both" else None)
     return call.finish()
 
 
@@ -217,12 +216,12 @@ def _sliding(
 
 
 def _bins(op: str, x: ff.DeviceArray, out_h: int, out_w: int) -> tuple[_Windows | None, tuple[int, ...]]:
-    """Small bins of one size are windows, which are quicker."""
+    """Bins of one size are windows, which are quicker."""
     height, width = x.shape[2:]
     rows = integer(op, "out_h", out_h, 1, _MAX_PRODUCT // height)
     cols = integer(op, "out_w", out_w, 1, _MAX_PRODUCT // width)
     size = height // rows, width // cols
-    is_even = height % rows == width % cols == 0 and max(size) <= SPREAD_ROWS
+    is_even = height % rows == width % cols == 0
     return _Windows("mean", size, size, (0, 0)) if is_even else None, (*x.shape[:2], rows, cols)
 
 
@@ -238,27 +237,42 @@ def _enlarging(op: str, x: ff.DeviceArray, scale: Any, mode: str) -> tuple[_Wind
     return _Windows("tent", (down + 2 * top, across + 2 * left), scale, (top, left)), shape
 
 
-def _threads(result: ff.DeviceArray, bands: int, channels_last: bool) -> tuple[int, ...]:
-    images, channels, _, cols = result.shape
-    return (images, bands, cols, channels) if channels_last else (images, channels, bands, cols)
+def takes_patches(device: Any) -> bool:
+    """Whether a thread takes several results. Only a GPU gains enough to pay for compiling that."""
+    return bool(device.kind == "gpu")
 
 
-def _pool(x: ff.DeviceArray, result: ff.DeviceArray, windows: _Windows) -> None:
+def _pool(
+    x: ff.DeviceArray, result: ff.DeviceArray, windows: _Windows, indices: ff.DeviceArray | None = None
+) -> None:
     mode, size, stride, padding = windows
-    rows = max(1, min(POOLED_ROWS, MOST_LOADS // (size[0] * size[1])))
-    channels_last = x.strides[1] == x.dtype.itemsize and x.shape[1] > 1
-    threads = _threads(result, -(-result.shape[2] // rows), channels_last)
-    if mode == "index":
-        locate_maxima(x, result, *padding, size, stride, rows, channels_last, threads=threads)
+    (images, channels, rows, cols), itemsize, cells = result.shape, x.dtype.itemsize, size[0] * size[1]
+    vector = _VECTOR_BYTES // itemsize if cells <= UNROLLED_CELLS else 1
+    channels_last = x.strides[1] == itemsize and channels > 1
+    lanes = math.gcd(channels, vector) if channels_last else math.gcd(cols, max(1, vector // stride[1]))
+    height = max(1, min(POOLED_ROWS, MOST_TERMS // (cells * lanes)))
+    height, lanes = (height, lanes) if takes_patches(x.device) else (1, 1)
+    bands, is_whole = -(-rows // height), cols * stride[1] <= x.shape[3]
+    arrays = [x, result, x if indices is None else indices]
+    if channels_last:
+        # The compiler looks for vectors along the last axis.
+        arrays = [array.transpose(0, 2, 3, 1) for array in arrays]
+        patch, threads = (lanes, height, 1), (images, bands, cols, channels // lanes)
     else:
-        pool(x, result, *padding, size, stride, mode, rows, channels_last, threads=threads)
+        patch, threads = (1, height, lanes), (images, channels, bands, cols // lanes)
+    pool(*arrays, size, stride, padding, mode, patch, is_whole, channels_last, threads=threads)
 
 
 def _spread(
     x: ff.DeviceArray, result: ff.DeviceArray, windows: _Windows, indices: ff.DeviceArray | None = None
 ) -> None:
     mode, size, stride, padding = windows
+    images, channels, rows, cols = result.shape
     covering = -(-size[0] // stride[0]) * -(-size[1] // stride[1])
-    rows = max(1, min(SPREAD_ROWS, MOST_LOADS // covering) // stride[0] * stride[0])
-    threads = _threads(result, -(-(padding[0] + result.shape[2]) // rows), False)
-    spread(x, x if indices is None else indices, result, *padding, size, stride, mode, rows, threads=threads)
+    lanes = math.gcd(cols, _VECTOR_BYTES // x.dtype.itemsize)
+    height = max(1, min(SPREAD_ROWS, MOST_TERMS // (max(4, covering) * lanes)))
+    # With whole strides, which windows cover each row is known at compile time.
+    height, lanes = (height // stride[0] * stride[0] or height, lanes) if takes_patches(x.device) else (1, 1)
+    threads = images, channels, -(-rows // height), cols // lanes
+    constants = size, stride, padding, mode, (1, height, lanes)
+    spread(x, x if indices is None else indices, result, *constants, threads=threads)
