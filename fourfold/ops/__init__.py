@@ -27,7 +27,15 @@ _FAMILIES = {
     ),
     "codebooks.assignment": ("vq_assign", "vq_lookup"),
     "codebooks.averages": ("vq_ema_update",),
-    "convolution.forward": ("conv2d", "conv2d_nhwc"),
+    "convolution.backward": (
+        *("conv_1d_backward", "conv_2d_backward", "conv2d_nhwc_backward"),
+        *("conv_transpose_1d_backward", "conv_transpose_2d_backward"),
+    ),
+    "convolution.forward": (
+        *("conv1d", "conv_1d", "conv2d", "conv_2d", "conv2d_nhwc", "conv3d", "deformable_conv2d_nhwc"),
+        *("conv_transpose_1d", "conv_transpose_2d", "conv_transpose2d_nhwc"),
+        *("depthwise_conv2d", "depthwise_conv2d_nhwc", "separable_conv2d_nhwc"),
+    ),
     "distances.condensed": ("squareform",),
     "distances.pairs": ("cdist", "pdist"),
     "elementwise.arithmetic": (
@@ -123,6 +131,7 @@ if TYPE_CHECKING:
     from ..kernels_src.attention.forward import *  # noqa: F403
     from ..kernels_src.codebooks.assignment import *  # noqa: F403
     from ..kernels_src.codebooks.averages import *  # noqa: F403
+    from ..kernels_src.convolution.backward import *  # noqa: F403
     from ..kernels_src.convolution.forward import *  # noqa: F403
     from ..kernels_src.distances.condensed import *  # noqa: F403
     from ..kernels_src.distances.pairs import *  # noqa: F403

@@ -1,30 +1,49 @@
-"""Two-dimensional convolution, with channels first or last."""
+"""Convolutions, with channels first or last."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from fourfold import lang as ff
 
-from ..arguments import FLOATS, check_array, check_dtype, integer
-from ..shapes.rearranging import transpose
-from .implicit_gemm import convolve, convolve_boxes
-from .tiling import choose_box, choose_tiling, copies_boxes
+from ..arguments import check_array
+from .geometry import NCHW, NCL, NDHWC, NHWC, Convolution, Layout, check_operands, convolution, transposition
+from .launches import launch_deformed, launch_forward, launch_transposed, launch_volumes
 
-__all__ = ["conv2d", "conv2d_nhwc"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv2d_nhwc",
+    "conv3d",
+    "conv_1d",
+    "conv_2d",
+    "conv_transpose2d_nhwc",
+    "conv_transpose_1d",
+    "conv_transpose_2d",
+    "deformable_conv2d_nhwc",
+    "depthwise_conv2d",
+    "depthwise_conv2d_nhwc",
+    "separable_conv2d_nhwc",
+]
 
-# With this, no position overflows an i32.
-_MAX_STEP = 65535
+
+def conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """The cross-correlation of `x` (N, C, L) with `weight` (filters, C / groups, K)."""
+    call = ff.Operands("conv1d", x=x, weight=weight, bias=bias, out=out)
+    return _convolution("conv1d", call, NCL, (stride, padding, dilation), groups)
 
 
-class _Axis(NamedTuple):
-    """How the kernel moves along the rows or the columns."""
-
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
-    outputs: int
+conv_1d = conv1d
 
 
 def conv2d(
@@ -40,7 +59,7 @@ def conv2d(
 ) -> Any:
     """The cross-correlation of `x` (N, C, H, W) with `weight` (filters, C / groups, KH, KW)."""
     call = ff.Operands("conv2d", x=x, weight=weight, bias=bias, out=out)
-    return _convolution("conv2d", call, stride, padding, dilation, groups, channels_first=True)
+    return _convolution("conv2d", call, NCHW, (stride, padding, dilation), groups)
 
 
 def conv2d_nhwc(
@@ -56,106 +75,190 @@ def conv2d_nhwc(
 ) -> Any:
     """The cross-correlation of `x` (N, H, W, C) with `weight` (KH, KW, C / groups, filters)."""
     call = ff.Operands("conv2d_nhwc", x=x, weight=weight, bias=bias, out=out)
-    return _convolution("conv2d_nhwc", call, stride, padding, dilation, groups, channels_first=False)
+    return _convolution("conv2d_nhwc", call, NHWC, (stride, padding, dilation), groups)
 
 
-def _convolution(
-    op: str, call: ff.Operands, stride: Any, padding: Any, dilation: Any, groups: int, channels_first: bool
+def conv_2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    groups: int = 1,
+    *,
+    dilation: Any = 1,
+    out: Any = None,
 ) -> Any:
-    x, weight, bias = call.arrays
-    check_dtype(op, "x", x, FLOATS)
-    check_dtype(op, "weight", weight, (x.dtype,))
-    for name, array in ("x", x), ("weight", weight):
-        if array.ndim != 4:
-            raise ValueError(f"{op}: '{name}' must have 4 axes, not shape {array.shape}")
-    if 0 in x.shape[1:] or not weight.size:
-        name, array = ("x", x) if weight.size else ("weight", weight)
-        raise ValueError(f"{op}: only the batch may be empty, but '{name}' has shape {array.shape}")
-    if channels_first:
-        x, weight = x.transpose(0, 2, 3, 1), weight.transpose(2, 3, 1, 0)
-    groups, (channels, filters) = integer(op, "groups", groups, 1), weight.shape[2:]
-    if x.shape[3] != channels * groups:
-        wanted = f"{channels * groups} channels ({channels} of 'weight' in each of {groups} groups)"
-        raise ValueError(f"{op}: 'x' must have {wanted}, not {x.shape[3]}")
-    if filters % groups:
-        raise ValueError(f"{op}: 'groups' ({groups}) must divide the {filters} filters of 'weight'")
-    if bias is not None:
-        check_array(op, "bias", bias, x.dtype, (filters,))
-    options = _pair(op, "stride", stride), _pair(op, "padding", padding), _pair(op, "dilation", dilation)
-    rows, cols = (_axis(op, *each) for each in zip(x.shape[1:3], weight.shape[:2], *options, strict=True))
-    if channels_first:
-        result = call.output((len(x), filters, rows.outputs, cols.outputs), x.dtype).transpose(0, 2, 3, 1)
-    else:
-        result = call.output((len(x), rows.outputs, cols.outputs, filters), x.dtype)
-    if result.size:
-        _launch(x, weight, bias, result, rows, cols)
+    """`conv2d`, with `groups` before `dilation`."""
+    call = ff.Operands("conv_2d", x=x, weight=weight, bias=bias, out=out)
+    return _convolution("conv_2d", call, NCHW, (stride, padding, dilation), groups)
+
+
+def conv3d(
+    x: Any, weight: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, *, out: Any = None
+) -> Any:
+    """The cross-correlation of `x` (N, D, H, W, C) with `weight` (KD, KH, KW, C, filters)."""
+    call = ff.Operands("conv3d", x=x, weight=weight, out=out)
+    x, weight, axes, shape = convolution(
+        "conv3d", NDHWC, (*call.arrays, None), (stride, padding, dilation), 1
+    )
+    launch_volumes(x, weight, call.output(shape, x.dtype), axes)
     return call.finish()
 
 
-def _pair(op: str, name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list):
-        return value, value
-    if len(value) != 2:
-        raise ValueError(f"{op}: '{name}' must be one value or a pair, not {value}")
-    return value[0], value[1]
+def depthwise_conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """`conv2d` with a group for each channel. `weight` is (C * M, 1, KH, KW)."""
+    op = "depthwise_conv2d"
+    call = ff.Operands(op, x=x, weight=weight, bias=bias, out=out)
+    x, weight, _ = call.arrays
+    check_operands(op, NCHW, x, weight)
+    if weight.shape[1] != 1 or len(weight) % x.shape[1]:
+        raise ValueError(f"{op}: 'weight' must have shape ({x.shape[1]} * M, 1, KH, KW), not {weight.shape}")
+    return _convolution(op, call, NCHW, (stride, padding, dilation), x.shape[1])
 
 
-def _axis(op: str, length: int, taps: int, stride: Any, padding: Any, dilation: Any) -> _Axis:
-    stride = integer(op, "stride", stride, 1, _MAX_STEP)
-    dilation = integer(op, "dilation", dilation, 1, _MAX_STEP)
-    reach = dilation * (taps - 1) + 1
-    if not isinstance(padding, str):
-        before, after = (integer(op, "padding", side, 0, _MAX_STEP) for side in _pair(op, "padding", padding))
-    elif padding in ("same", "valid"):
-        total = max(0, (length - 1) // stride * stride + reach - length) if padding == "same" else 0
-        before, after = (integer(op, "padding", side, 0, _MAX_STEP) for side in (total // 2, -(-total // 2)))
-    else:
-        raise ValueError(f"{op}: 'padding' must be 'same', 'valid' or numbers, not {padding!r}")
-    padded = before + length + after
-    if reach > padded:
-        raise ValueError(f"{op}: 'weight' reaches over {reach} pixels, but 'x' has {padded} with its padding")
-    return _Axis(taps, stride, before, dilation, (padded - reach) // stride + 1)
+def depthwise_conv2d_nhwc(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """Each channel c of `x` (N, H, W, C) with its own `weight` (KH, KW, C, M), into channels c * M + m."""
+    op = "depthwise_conv2d_nhwc"
+    call = ff.Operands(op, x=x, weight=weight, bias=bias, out=out)
+    x, weight, axes, shape = _depthwise(op, call.arrays, (stride, padding, dilation), "weight", "bias")
+    launch_forward(x, weight, call.arrays[2], call.output(shape, x.dtype), axes)
+    return call.finish()
 
 
-def _launch(
-    x: ff.DeviceArray,
-    weight: ff.DeviceArray,
-    bias: ff.DeviceArray | None,
-    result: ff.DeviceArray,
-    rows: _Axis,
-    cols: _Axis,
-) -> None:
-    """The arrays have their channels last, whatever their strides."""
-    device, itemsize, channels = x.device, x.dtype.itemsize, weight.shape[2]
-    groups, extents = x.shape[3] // channels, (len(x), rows.outputs, cols.outputs)
-    filters, pixels = weight.shape[3] // groups, result.size // weight.shape[3]
-    tiling = choose_tiling(device, itemsize, pixels, groups, channels, filters)
-    packed, biased = 2 * channels <= tiling.depth, bias is not None
-    # Each pixel and weight is read many times, so it pays to have them come as vectors.
-    if x.strides[3] != itemsize and device.kind == "gpu" and not packed:
-        x = transpose(x, (0, 1, 2, 3))
-    if weight.strides[3] != itemsize:
-        weight = weight.copy()
-    weight = weight.reshape(-1, channels, groups, filters)
-    others = (
-        weight,
-        weight if bias is None else bias.reshape(groups, filters),
-        result.reshape(*extents, groups, filters, copy=False),
-        cols.taps,
+def separable_conv2d_nhwc(
+    x: Any,
+    depthwise: Any,
+    depthwise_bias: Any,
+    pointwise: Any,
+    pointwise_bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """`depthwise_conv2d_nhwc`, and then `conv2d_nhwc` with `pointwise` (1, 1, C * M, filters)."""
+    op = "separable_conv2d_nhwc"
+    call = ff.Operands(
+        op,
+        x=x,
+        depthwise=depthwise,
+        depthwise_bias=depthwise_bias,
+        pointwise=pointwise,
+        pointwise_bias=pointwise_bias,
+        out=out,
     )
-    placing = rows.padding, cols.padding, rows.dilation, cols.dilation
-    across = groups, -(-filters // tiling.filters)
-    grouped, strides = x.reshape(*x.shape[:3], groups, channels), (rows.stride, cols.stride)
-    folded = strides != (1, 1)
-    can_fold = channels % tiling.depth == x.shape[1] % rows.stride == x.shape[2] % cols.stride == 0
-    if copies_boxes(device, itemsize, channels) and not packed and (can_fold or not folded):
-        box, counts = choose_box(extents, tiling.pixels)
-        x = (
-            x.reshape(len(x), -1, rows.stride, x.shape[2] // cols.stride, cols.stride * x.shape[3])
-            if folded
-            else grouped
-        )
-        convolve_boxes(x, *others, *placing, box, *tiling[1:], biased, folded, blocks=(*counts, *across))
-    else:
-        blocks = -(-pixels // tiling.pixels), *across
-        convolve(grouped, *others, *strides, *placing, *tiling, biased, packed, blocks=blocks)
+    depthwise_bias, pointwise, pointwise_bias = call.arrays[2:]
+    options = stride, padding, dilation
+    x, depthwise, axes, shape = _depthwise(op, call.arrays[:3], options, "depthwise", "depthwise_bias")
+    check_operands(op, NHWC, x, pointwise, "pointwise")
+    check_array(op, "pointwise", pointwise, x.dtype, (1, 1, shape[3], filters := pointwise.shape[3]))
+    if pointwise_bias is not None:
+        check_array(op, "pointwise_bias", pointwise_bias, x.dtype, (filters,))
+    result, between = call.output((*shape[:3], filters), x.dtype), call.empty(shape, x.dtype)
+    launch_forward(x, depthwise, depthwise_bias, between, axes)
+    points = [axis._replace(taps=1, stride=1, padding=0) for axis in axes]
+    launch_forward(between, pointwise, pointwise_bias, result, points)
+    return call.finish()
+
+
+def deformable_conv2d_nhwc(
+    x: Any,
+    weight: Any,
+    offsets: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """`conv2d_nhwc` with tap t moved down by `offsets[n, row, col, 2 * t]`, and across by the next."""
+    op = "deformable_conv2d_nhwc"
+    call = ff.Operands(op, x=x, weight=weight, bias=bias, offsets=offsets, out=out)
+    *arrays, offsets = call.arrays
+    x, weight, axes, shape = convolution(op, NHWC, arrays, (stride, padding, dilation), 1)
+    check_array(op, "offsets", offsets, x.dtype, (*shape[:3], 2 * axes[0].taps * axes[1].taps))
+    launch_deformed(x, weight, arrays[2], offsets, call.output(shape, x.dtype), axes)
+    return call.finish()
+
+
+def conv_transpose_1d(
+    x: Any, weight: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, *, out: Any = None
+) -> Any:
+    """The transposed convolution of `x` (N, C, L) with `weight` (C, filters, K)."""
+    call = ff.Operands("conv_transpose_1d", x=x, weight=weight, bias=None, out=out)
+    return _transposed("conv_transpose_1d", call, NCL, (stride, padding, dilation))
+
+
+def conv_transpose_2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """The transposed convolution of `x` (N, C, H, W) with `weight` (C, filters, KH, KW)."""
+    call = ff.Operands("conv_transpose_2d", x=x, weight=weight, bias=bias, out=out)
+    return _transposed("conv_transpose_2d", call, NCHW, (stride, padding, dilation))
+
+
+def conv_transpose2d_nhwc(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    out: Any = None,
+) -> Any:
+    """The transposed convolution of `x` (N, H, W, C) with `weight` (KH, KW, C, filters)."""
+    call = ff.Operands("conv_transpose2d_nhwc", x=x, weight=weight, bias=bias, out=out)
+    return _transposed("conv_transpose2d_nhwc", call, NHWC, (stride, padding, dilation))
+
+
+def _convolution(op: str, call: ff.Operands, layout: Layout, options: tuple[Any, ...], groups: int) -> Any:
+    x, weight, axes, shape = convolution(op, layout, call.arrays, options, groups)
+    launch_forward(x, weight, call.arrays[2], layout.pixels(call.output(shape, x.dtype)), axes)
+    return call.finish()
+
+
+def _transposed(op: str, call: ff.Operands, layout: Layout, options: tuple[Any, ...]) -> Any:
+    x, weight, axes, shape = transposition(op, layout, call.arrays, options)
+    launch_transposed(x, weight, call.arrays[2], layout.pixels(call.output(shape, x.dtype)), axes)
+    return call.finish()
+
+
+def _depthwise(
+    op: str, arrays: list[Any], options: tuple[Any, ...], name: str, bias_name: str
+) -> Convolution:
+    x, weight, bias = arrays
+    check_operands(op, NHWC, x, weight, name)
+    check_array(op, name, weight, x.dtype, (*weight.shape[:2], x.shape[3], weight.shape[3]))
+    weight = weight.reshape(*weight.shape[:2], 1, -1)
+    if bias is not None:
+        check_array(op, bias_name, bias, x.dtype, weight.shape[3:])
+    return convolution(op, NHWC, (x, weight, bias), options, x.shape[3])

@@ -15,7 +15,25 @@ T = TypeVar("T", bound=float)
 
 
 @ff.func
-def _tap_and_channel(w: Any, step: int, offsets: Any, DEPTH: Const[int], PACKED: Const[bool]) -> Any:
+def in_box(corner: Any, BOX: Const[Any]) -> Any:
+    """A tile with a row for each place in a box of three axes."""
+    pixel = tile.rows(BOX[0] * BOX[1] * BOX[2])
+    return (
+        corner[0] + pixel // (BOX[1] * BOX[2]),
+        corner[1] + pixel // BOX[2] % BOX[1],
+        corner[2] + pixel % BOX[2],
+    )
+
+
+@ff.func
+def unravel(pixel: Any, images: Any) -> Any:
+    """The image, row and column of a pixel. Divisors that are known to be above 0 need no checks."""
+    line, col = divmod(pixel, max(images.shape[2], 1))
+    return (*divmod(line, max(images.shape[1], 1)), col)
+
+
+@ff.func
+def tap_and_channel(w: Any, step: int, offsets: Any, DEPTH: Const[int], PACKED: Const[bool]) -> Any:
     """What a step sums over: DEPTH channels of one tap or, if PACKED, all the channels of several."""
     channels = max(w.shape[1], 1)
     if PACKED:
@@ -47,7 +65,7 @@ def _convolved(
     image, top, left = corner
     acc = 0.0
     for step in range(steps):
-        tap, channel = _tap_and_channel(w, step, tile.cols(DEPTH), DEPTH, PACKED)
+        tap, channel = tap_and_channel(w, step, tile.cols(DEPTH), DEPTH, PACKED)
         tap_row, tap_col = divmod(tap, max(kernel_width, 1))
         down, across = tap_row * dilation[0] - padding[0], tap_col * dilation[1] - padding[1]
         if FOLDED:
@@ -58,7 +76,7 @@ def _convolved(
             pixels = tile.gather(x, (image, top + rows, row_phase, left + cols, skipped + channel))
         else:
             pixels = tile.gather(x, (image, top + down, left + across, group, channel))
-        weight_tap, weight_channel = _tap_and_channel(w, step, tile.rows(DEPTH), DEPTH, PACKED)
+        weight_tap, weight_channel = tap_and_channel(w, step, tile.rows(DEPTH), DEPTH, PACKED)
         weights = tile.gather(w, (weight_tap, weight_channel, group, first + tile.cols(FILTERS)))
         acc = tile.dot(pixels, weights, acc)
     return acc

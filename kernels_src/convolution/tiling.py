@@ -7,6 +7,8 @@ import math
 from typing import Any, NamedTuple
 
 Box = tuple[int, int, int]
+# A shorter part of a sum would spend its time on its stores.
+_LEAST_STEPS = 8
 
 
 class Tiling(NamedTuple):
@@ -16,6 +18,11 @@ class Tiling(NamedTuple):
     filters: int
     depth: int
     threads: int
+
+
+def wants_dense(device: Any) -> bool:
+    """Whether a copy of the pixels with their channels side by side pays for itself."""
+    return bool(device.kind == "gpu")
 
 
 def copies_boxes(device: Any, itemsize: int, channels: int) -> bool:
@@ -63,3 +70,31 @@ def choose_box(extents: Box, pixels: int) -> tuple[Box, Box]:
 
     box = min(boxes, key=lambda box: (math.prod(counts(box)), box[0], box[1]))
     return box, counts(box)
+
+
+@functools.lru_cache(maxsize=256)
+def choose_gradient_tiling(device: Any, itemsize: int, rows: int, filters: int) -> Tiling:
+    """For the weights' gradient, whose tiles have `rows` of taps and channels, and sum over pixels."""
+    # Parts of the sum fill the device, so tiles are as large as for any number of pixels.
+    tiling = choose_tiling(device, itemsize, 2**30, 1, 64, filters)
+    if device.kind != "gpu":
+        return tiling
+    height = min(tiling.pixels, 128 if rows > 64 else 64)
+    width = 256 if tiling.pixels == 256 and height == 128 and filters % 256 == 0 else tiling.filters
+    return Tiling(height, width, tiling.depth, min(tiling.threads, 2 * height))
+
+
+def count_parts(device: Any, blocks: float, steps: int, most_steps: int) -> int:
+    """The parts to cut a sum into, if each takes the room of so many multiprocessors.
+
+    No part has more than `most_steps`, which bounds its rounding error and the passes of its loop.
+    """
+    multiprocessors = (device.target.multiprocessors or 64) if device.kind == "gpu" else 2
+    at_once = max(1, int(multiprocessors / blocks))
+    waves = -(-steps // (most_steps * at_once))
+    return max(1, min(waves * at_once, steps // _LEAST_STEPS))
+
+
+def vector_length(device: Any, itemsize: int, channels: int) -> int:
+    """The channels that a GPU can load at once without running into the next pixel."""
+    return 16 // itemsize if device.kind == "gpu" and channels * itemsize % 16 == 0 else 1

@@ -6,7 +6,7 @@ from ops_support import BF16, each_float, exact, in_depth, lacks, normal
 
 import fourfold as ff
 from fourfold import ops
-from fourfold.kernels_src.convolution import forward, implicit_gemm
+from fourfold.kernels_src.convolution import implicit_gemm, launches
 
 torch = pytest.importorskip("torch")
 
@@ -94,8 +94,8 @@ def test_views_an_output_that_is_an_input_and_an_empty_batch(device):
 
 @in_depth
 def test_boxes_plain_and_folded(device, monkeypatch):
-    monkeypatch.setattr(forward, "copies_boxes", lambda *_: True)
-    monkeypatch.setattr(forward, "convolve", None)
+    monkeypatch.setattr(launches, "copies_boxes", lambda *_: True)
+    monkeypatch.setattr(launches, "convolve", None)
     check((3, 20, 5, 7), (12, 20, 2, 2), padding=1, dilation=(2, 1), layouts="last")
     check((2, 64, 4, 9), (6, 32, 2, 2), padding=1, dilation=(1, 2), stride=(2, 3), groups=2, layouts="last")
 
