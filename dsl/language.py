@@ -26,9 +26,9 @@ __all__ = [
     "f32", "f64", "fail", "floor", "fma", "fmax", "fmin", "fmod", "global_id", "grid_size", "hypot",
     "i8", "i16", "i32", "i64", "isfinite", "isinf", "isnan", "length", "load", "local", "log", "log1p",
     "log2", "log10", "max", "min", "mulhi", "normalize", "popcount", "pow", "round", "rsqrt", "shared",
-    "sign", "sin", "sinh", "sqrt", "subgroup_ballot", "subgroup_id", "subgroup_lane", "subgroup_max",
-    "subgroup_min", "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh", "thread_id",
-    "trunc", "u8", "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4",
+    "shared_barrier", "sign", "sin", "sinh", "sqrt", "subgroup_ballot", "subgroup_id", "subgroup_lane",
+    "subgroup_max", "subgroup_min", "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh",
+    "thread_id", "trunc", "u8", "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -179,6 +179,11 @@ def local(type: Any, shape: _Index) -> Array[Any]:
 @intrinsic
 def barrier() -> None:
     """Wait for the whole block, and make its earlier writes visible to it."""
+
+
+@intrinsic
+def shared_barrier() -> None:
+    """A `barrier` that orders only shared memory, and so need not wait for writes to global memory."""
 
 
 @intrinsic

@@ -13,9 +13,7 @@ import pytest
 
 import fourfold as ff
 from fourfold import Array, Const, f32, i32, i64, u8, u32
-from fourfold.dsl.text import parse_kernels
 from fourfold.runtime.interpreter import batch
-from fourfold.runtime.interpreter.device import memory_of, run_kernel
 
 
 @pytest.fixture(autouse=True)
@@ -155,16 +153,18 @@ def test_a_collective_is_no_barrier(collective):
 
 
 def test_a_shared_barrier_does_not_order_global_memory():
-    text = """ffir 1
-    kernel k(x: i32[?]) cooperative block=2 {
-        shared tile: i32[2]
-        tile[thread_id()] = x[1 - thread_id()]
-        shared_barrier()
-        x[thread_id()] = tile[1 - thread_id()]
-    }"""
-    (kernel,), x = parse_kernels(text), ff.zeros(2, i32)
+    @ff.kernel(block=2)
+    def exchange(x: Array[i32], out: Array[i32]):
+        t, common = ff.thread_id(), ff.shared(i32, 2)
+        common[t] = x[1 - t]
+        ff.shared_barrier()
+        out[t] = common[1 - t]
+
+    x, out = ff.asarray(np.array([3, 4], np.int32)), ff.zeros(2, i32)
+    exchange(x, out, blocks=1)
+    assert out.numpy().tolist() == [3, 4]
     with pytest.raises(ff.RaceError, match=r"reads x\[0\]"):
-        run_kernel(kernel, {"x": memory_of(kernel.params[0], x)}, (), (1,), print, checked=True)
+        exchange(x, x, blocks=1)
 
 
 @ff.kernel

@@ -80,9 +80,9 @@ def _subgroup_query(what: str, builder: Builder) -> Value:
     return Scalar(ir.Query(what))
 
 
-def _barrier(builder: Builder) -> Value:
+def _barrier(orders_global: bool, builder: Builder) -> Value:
     builder.cooperative = True
-    builder.emit(ir.Barrier)
+    builder.emit(ir.Barrier, orders_global)
     return NONE
 
 
@@ -204,7 +204,8 @@ for _scope in ir.COLLECTIVES:
 for _name in ir.ATOMICS:
     HANDLERS[f"atomic_{_name}"] = functools.partial(_atomic, _name)
 HANDLERS.update(
-    barrier=_barrier,
+    barrier=functools.partial(_barrier, True),
+    shared_barrier=functools.partial(_barrier, False),
     block_reduce=functools.partial(_fold, "reduce"),
     block_scan=functools.partial(_fold, "scan"),
     block_broadcast=functools.partial(_exchange, "block", "broadcast"),

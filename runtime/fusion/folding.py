@@ -151,12 +151,12 @@ class Fold:
         """The states of the thread before, and of the last. The first thread gets its own."""
         for array, path in zip(slots, self.state_paths, strict=True):
             writer.line(f"{array}[{thread}] = {own}{path}")
-        writer.line(f"{writer.ff}.barrier()")
+        writer.line(f"{writer.ff}.shared_barrier()")
         states = [
             writer.let(hint, self.state(writer, [f"{array}[{slot}]" for array in slots]))
             for hint, slot in (("previous", f"{writer.ff}.max({thread} - 1, 0)"), ("last", "-1"))
         ]
-        writer.line(f"{writer.ff}.barrier()")
+        writer.line(f"{writer.ff}.shared_barrier()")
         return states
 
     def blank_state(self, writer: Writer) -> str:
