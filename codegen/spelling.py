@@ -211,6 +211,8 @@ def spellings(target: Target, fast_math: bool = False) -> dict[str, str | None]:
         table |= {name: f"ff_{name}" for name in ("encode_bf16", "pack_bf16", "pack_f16")}
     if target.inline_ptx:
         table |= _INLINE_PTX
+    if target.global_float_add:
+        table["atomic_global_add.f32"] = "ff_atomic_add" if target.name == "opencl" else "atomicAdd"
     if target.wide_products:
         table["mulhi.u32"] = "ff_mulhi"
     if target.cpu:

@@ -35,6 +35,10 @@ class Target:
     inline_ptx: bool = False
     # Whether WGSL may use wgpu's `u64` for the upper half of a product, which else takes four products.
     wide_products: bool = False
+    # Whether one instruction can add to an f32 in global memory, where the language itself has none.
+    global_float_add: bool = False
+    # Whether a store to a vector's component leaves the others alone: so in SPIR-V, but not in WGSL at large.
+    component_stores: bool = False
     # Whether the device is a CPU, which wants long simple loops instead of many threads.
     cpu: bool = False
     # Whether the driver ends long loops early without a word, so that kernels must notice it.

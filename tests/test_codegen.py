@@ -245,3 +245,36 @@ def upper_halves(x: Array[u32]):
 def test_wgsl_uses_64_bit_products_only_where_the_device_has_them():
     assert "u64" not in export(WGSL, upper_halves).source
     assert "u64(a) * u64(b)" in export(dataclasses.replace(WGSL, wide_products=True), upper_halves).source
+
+
+@ff.kernel
+def float_atomics(x: Array[f32], summed: Array[f32], mixed: Array[f32]):
+    i = ff.global_id()
+    x[i] = ff.atomic_add(summed, i % 3, x[i]) + ff.atomic_add(mixed, 0, x[i])
+    ff.atomic_max(mixed, 1, x[i])
+
+
+def test_an_array_that_is_only_added_to_takes_the_devices_float_atomic():
+    assert "atomic<f32>" not in export(WGSL, float_atomics).source
+    source = export(dataclasses.replace(WGSL, global_float_add=True), float_atomics).source
+    assert "summed: array<atomic<f32>>" in source and "mixed: array<atomic<u32>>" in source
+
+
+@pytest.mark.clang
+def test_clang_makes_ptx_of_opencl_for_nvidia(tmp_path):
+    path, target = tmp_path / "k.cl", dataclasses.replace(OPENCL, inline_ptx=True, global_float_add=True)
+    path.write_text(export(target, float_atomics).source)
+    command = ["clang", "-target", "nvptx64-nvidia-nvcl", "-Dasm=__asm__", "-O1", "-S", "-o-", str(path)]
+    assert subprocess.check_output(command, text=True).count("atom.global.add.f32") == 1
+
+
+def test_single_stores_cost_an_array_its_vectors_unless_components_are_apart():
+    @ff.kernel(block=32)
+    def run(out: Array[f32], last: i32):
+        for k in ff.unroll(range(4)):
+            out[ff.global_id() * 4 + k] = 1.0
+        if ff.global_id() == 0:
+            out[last] = 2.0
+
+    assert "out: array<vec4<f32>>" not in export(WGSL, run).source
+    assert "out: array<vec4<f32>>" in export(dataclasses.replace(WGSL, component_stores=True), run).source

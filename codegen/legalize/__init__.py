@@ -59,7 +59,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     kernel = clean_up(lower_atomics(kernel, target, () if target.pointers else _sharing(kernel, bindings)))
     is_long = has_long_loops(kernel)
     kernel, failures = lower_failures(watch_loops(kernel) if is_long and target.cuts_loops else kernel)
-    storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings)
+    storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings, target)
     shared_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
     local_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "local")

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from ...dsl import ir
 from ...dsl.build import TRUE, Names, bitcast, op
-from ...dsl.traverse import expand
-from ...dsl.types import BOOL
+from ...dsl.traverse import expand, statements
+from ...dsl.types import BOOL, F32
 from ..library.instantiate import at_span
 from ..spelling import spelling_of
 from ..targets import Target
@@ -17,10 +17,13 @@ from ..targets import Target
 def lower_atomics(kernel: ir.Kernel, target: Target, as_words: Collection[str]) -> ir.Kernel:
     """The arrays in `as_words` can be reached only as unsigned words."""
     lowering = _Lowering(Names.of_kernel(kernel), target)
+    summed = _summed_floats(kernel).difference(as_words) if target.global_float_add else set()
 
     def rule(stmt: ir.Stmt) -> ir.Block:
         if not isinstance(stmt, ir.Atomic) or not stmt.args:
             return (stmt,)
+        if stmt.array in summed:
+            return (replace(stmt, op="global_add"),)
         type = stmt.args[0].type
         is_reachable = stmt.array not in as_words or type is type.unsigned
         if is_reachable and spelling_of(target, f"atomic_{stmt.op}", type):
@@ -28,6 +31,15 @@ def lower_atomics(kernel: ir.Kernel, target: Target, as_words: Collection[str]) 
         return at_span(lowering.lower(stmt, type.is_float or not is_reachable), stmt.span)
 
     return replace(kernel, body=expand(kernel.body, rule))
+
+
+def _summed_floats(kernel: ir.Kernel) -> set[str]:
+    """The global f32 arrays whose atomics all add. Any other would need the array as words."""
+    atomics = [stmt for stmt in statements(kernel.body) if isinstance(stmt, ir.Atomic)]
+    floats = {
+        name for name, array in kernel.arrays.items() if array.space == "global" and array.element is F32
+    }
+    return floats - {stmt.array for stmt in atomics if stmt.op != "add"}
 
 
 class _Lowering:

@@ -1,7 +1,8 @@
 """What legalised IR adds to the IR: a machine's own queries, vectors and variables.
 
-Its other additions are named in `spelling`: the atomics `load`, `uniform_load` and `try_exchange` (a weak
-compare-exchange, whose second result tells whether it took place), and a mask operand for shuffle and ballot.
+Its other additions are named in `spelling`: the atomics `load`, `uniform_load`, `global_add` (on an f32) and
+`try_exchange` (a weak compare-exchange, whose second result tells whether it took place), and a mask operand
+for shuffle and ballot.
 """
 
 from __future__ import annotations

@@ -69,7 +69,8 @@ class Storage(abc.ABC):
         # For each array, how many elements its loads, and its stores, take at once.
         self.load_widths: defaultdict[str, set[int]] = defaultdict(set)
         self.store_widths: defaultdict[str, set[int]] = defaultdict(set)
-        self.with_atomics: set[str] = set()
+        # For each array that has atomics, what one of them does.
+        self.with_atomics: dict[str, str] = {}
         for expr in expressions(kernel.body):
             if isinstance(expr, ir.Load):
                 self.load_widths[expr.array].add(expr.type.lanes)
@@ -79,7 +80,7 @@ class Storage(abc.ABC):
             elif isinstance(stmt, ir.Store | ir.StoreRun):
                 self.store_widths[stmt.array].add(len(stmt.values) if isinstance(stmt, ir.StoreRun) else 1)
             elif isinstance(stmt, ir.Atomic) and stmt.op != "uniform_load":
-                self.with_atomics.add(stmt.array)
+                self.with_atomics[stmt.array] = stmt.op
         self._written = written_arrays(kernel.body)
         self._assignments = assignment_counts(kernel.body)
         self._components: dict[ir.Expr, ir.Expr] = {}

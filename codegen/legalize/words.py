@@ -8,6 +8,7 @@ from dataclasses import replace
 from ...dsl import ir
 from ...dsl.build import bitcast, cast, integer_of, literal, op
 from ...dsl.types import BOOL, U32, machine_vector
+from ..targets import Target
 from .machine import Variable, component, vector_of
 from .storage import Storage, from_bits, pack, plus, to_bits, unpack
 
@@ -22,8 +23,9 @@ class WordStorage(Storage):
     A load or store with a second index reaches one component of a vector.
     """
 
-    def __init__(self, kernel: ir.Kernel, bindings: Sequence[Sequence[str]]) -> None:
+    def __init__(self, kernel: ir.Kernel, bindings: Sequence[Sequence[str]], target: Target) -> None:
         super().__init__(kernel)
+        self._stores_components = target.component_stores
         self._home = {name: name for name in self.arrays} | {n: names[0] for names in bindings for n in names}
         for home in dict.fromkeys(self._home.values()):
             array, members = self.arrays[home], [name for name in self.arrays if self._home[name] == home]
@@ -55,9 +57,10 @@ class WordStorage(Storage):
             for width in self.load_widths[array.name] | self.store_widths[array.name]
             if width > 1
         ]
-        lanes = 1 if atomic or not runs else min(*runs, *stored) // 4
+        lanes = 1 if atomic or not runs else min(runs if self._stores_components else runs + stored) // 4
         word = arrays[0].element if len(arrays) == 1 else U32
-        if word.is_narrow or (atomic and word.is_float):
+        adds_floats = any(self.with_atomics.get(name) == "global_add" for name in names)
+        if word.is_narrow or (atomic and word.is_float and not adds_floats):
             word = U32
         writable = any(map(self.is_written, names))
         return Variable(machine_vector(word.name, lanes), "global", 0, writable, atomic)

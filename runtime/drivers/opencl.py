@@ -42,6 +42,7 @@ def _target(device: Any) -> Target:
         max_shared_bytes=device.local_mem_size,
         cpu=bool(device.type & cl.device_type.CPU),
         inline_ptx=ptx,
+        global_float_add=ptx and device.address_bits == 64,
         subgroups=ptx,
         subgroup_width=32 if ptx else 0,
     )

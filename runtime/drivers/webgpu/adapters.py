@@ -21,7 +21,7 @@ from ...device import Device
 from ..common import first_line
 from .device import WebGPUDevice
 
-_FEATURES = {"subgroup", "timestamp-query", "shader-f16", "shader-int64"}
+_FEATURES = {"subgroup", "timestamp-query", "shader-f16", "shader-int64", "shader-float32-atomic"}
 # NVIDIA and lavapipe. Other drivers choose a width for each shader, and wgpu does not report the range.
 _FIXED_WIDTH_VENDORS = (0x10DE, 0x10005)
 _PROBE_THREADS = 128
@@ -93,6 +93,7 @@ def _subgroup_width(device: WebGPUDevice, adapter: Any) -> int:
 def _open(adapter: Any) -> WebGPUDevice:
     gpu = adapter.request_device_sync(required_features=sorted(_FEATURES & adapter.features))
     limits, software = gpu.limits, adapter.info["adapter_type"] == "CPU"
+    is_vulkan = adapter.info["backend_type"] == "Vulkan"
     target = dataclasses.replace(
         WGSL,
         max_block=min(
@@ -105,6 +106,8 @@ def _open(adapter: Any) -> WebGPUDevice:
         ),
         declares_extensions=False,
         wide_products="shader-int64" in gpu.features,
+        global_float_add=is_vulkan and "shader-float32-atomic" in gpu.features,
+        component_stores=is_vulkan,
     )
     device = WebGPUDevice(gpu, adapter.info["device"], "cpu" if software else "gpu", target)
     width = _subgroup_width(device, adapter)
