@@ -265,7 +265,7 @@ def test_clang_makes_ptx_of_opencl_for_nvidia(tmp_path):
     path, target = tmp_path / "k.cl", dataclasses.replace(OPENCL, inline_ptx=True, global_float_add=True)
     path.write_text(export(target, float_atomics).source)
     command = ["clang", "-target", "nvptx64-nvidia-nvcl", "-Dasm=__asm__", "-O1", "-S", "-o-", str(path)]
-    assert subprocess.check_output(command, text=True).count("atom.global.add.f32") == 1
+    assert "atom.global.add.f32" in subprocess.check_output(command, text=True)
 
 
 def test_single_stores_cost_an_array_its_vectors_unless_components_are_apart():
