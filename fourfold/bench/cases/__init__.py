@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from . import (
+    activations,
     attention,
     convolution,
     elementwise,
@@ -28,6 +29,7 @@ _ARRAY_FAMILIES = (elementwise, reductions, shapes, indexing, sorting, fft, rand
 CASES = [
     *inplace.CASES,
     *normalization.CASES,
+    *activations.CASES,
     *int4.CASES,
     *matmul.CASES,
     *ggml.CASES,
