@@ -121,9 +121,10 @@ def key_gradients(
         for head in range(key_head * group, (key_head + 1) * group):
             for start in range(first if CAUSAL else 0, q.shape[2], QUERIES):
                 key, query = first + tile.rows(KEYS), start + tile.cols(QUERIES)
-                # Queries past the end get no weight.
+                # These arrive while the first product runs. Queries past the end get no weight.
                 peak = tile.gather(statistics, (batch, head, PEAK, query), -lowest(q))
                 log_total = tile.gather(statistics, (batch, head, LOG_TOTAL, query))
+                drift = tile.gather(statistics, (batch, head, DRIFT, query))
                 queries = tile.load(q, (batch, head, start, 0), (QUERIES, DEPTH))
                 scores = tile.dot(keys, queries.T)
                 if MASKED:
@@ -136,7 +137,6 @@ def key_gradients(
                 if OF_VALUES:
                     value_acc = tile.dot(q.dtype(weights), incoming, value_acc)
                 if OF_KEYS:
-                    drift = tile.gather(statistics, (batch, head, DRIFT, query))
                     pulls = tile.dot(values, incoming.T)
                     key_acc = tile.dot(q.dtype(weights * (pulls - drift)), queries, key_acc)
         if OF_KEYS:
@@ -145,6 +145,7 @@ def key_gradients(
             tile.store(dv, (batch, key_head, first, 0), value_acc)
 
 
-_portable = {"T": f32, "M": f32, "R": f32, "DEPTH": 64, "WIDTH": 64, "THREADS": 64, "CAUSAL": True}
+# With more threads, loads leave their loops, and SwiftShader takes minutes to compile so many branches.
+_portable = {"T": f32, "M": f32, "R": f32, "DEPTH": 64, "WIDTH": 64, "THREADS": 32, "CAUSAL": True}
 attention_causal_dq_f32 = query_gradients.specialize(QUERIES=8, KEYS=8, **_portable)
 attention_causal_dkv_f32 = key_gradients.specialize(KEYS=8, QUERIES=8, **_portable)

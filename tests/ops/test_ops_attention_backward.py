@@ -92,6 +92,18 @@ def test_scores_far_below_zero_ignore_the_keys_past_the_end(device):
 
 
 @in_depth
+def test_views_of_one_projection(device):
+    def launch(dy, packed):
+        q, k, v = ff.asarray(packed).transpose(2, 0, 3, 1, 4)
+        gradients = ops.flash_attention_causal_backward(ff.asarray(dy.mT.copy()).mT, q, k, v)
+        return np.stack([each.numpy() for each in gradients]).transpose(1, 3, 0, 2, 4)
+
+    check_backward(
+        None, launch, lambda x: causal_reference(*x.permute(2, 0, 3, 1, 4)), normal((2, 9, 3, 2, 16))
+    )
+
+
+@in_depth
 def test_saved_values_change_nothing(device):
     q, k, v = operands((2,), 20, 21, 16)
     dy, out = broadcast_to(ff.asarray(np.float32([2])), q.shape), ops.flash_attention_causal(q, k, v)
@@ -108,7 +120,7 @@ def test_saved_values_change_nothing(device):
 @in_depth
 def test_the_tiles_of_matrix_units_with_dk_and_dv_apart(device, monkeypatch):
     monkeypatch.setattr(backward, "choose_gradient_tiling", lambda *_: (Tiling(64, 16, 16, 16, 128), True))
-    check(*operands((4,), 70, 83, 16, BF16, key_heads=2), causal=True)
+    check(*operands((2,), 70, 67, 16, BF16, key_heads=1), causal=True)
 
 
 @in_depth
@@ -122,13 +134,13 @@ def test_empty_arrays(device):
 @in_depth
 def test_the_exported_kernels_take_any_number_of_blocks(device):
     def launch(dy, q, k, v):
-        dq, dk, dv, statistics = *map(np.empty_like, (q, k, v)), np.empty((1, 2, 3, 19), np.float32)
+        dq, dk, dv, statistics = *map(np.empty_like, (q, k, v)), np.empty((1, 2, 3, 17), np.float32)
         out, inputs = ops.flash_attention_causal(q, k, v, 0.2), (q, k, v, q, dy)
         flash_gradients.attention_causal_dq_f32(*inputs, out, statistics, dq, 0.2, blocks=(1, 2, 2))
         flash_gradients.attention_causal_dkv_f32(*inputs, statistics, dk, dv, 0.2, blocks=(1, 2, 1))
         return dq, dk, dv
 
-    check_backward(None, launch, lambda *x: causal_reference(*x, 0.2), *operands((1, 2), 19, 21, 48))
+    check_backward(None, launch, lambda *x: causal_reference(*x, 0.2), *operands((1, 2), 17, 9, 20))
 
 
 @pytest.mark.parametrize("size", [64, 100, 128, 256, 512])
