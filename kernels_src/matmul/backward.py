@@ -87,8 +87,8 @@ def _operand_gradients(op: str, call: ff.Operands, dy: Any, a: Any, b: Any) -> N
     _product_into(op, call, _TN, *_stacked(batch, db, a, dy), db)
 
 
-def _stacked(batch: tuple[int, ...], gradient: ff.DeviceArray, *factors: ff.DeviceArray) -> list[Any]:
-    """The factors, with the matrices that add to one of `gradient` set one below another.
+def _stacked(batch: tuple[int, ...], gradient: ff.DeviceArray, *factors: ff.DeviceArray) -> tuple[Any, Any]:
+    """The two factors, with the matrices that add to one of `gradient` set one below another.
 
     So the product itself sums them: it rounds once, and stores no gradient for each.
     """
@@ -96,10 +96,10 @@ def _stacked(batch: tuple[int, ...], gradient: ff.DeviceArray, *factors: ff.Devi
     own = (1,) * (axes + 2 - gradient.ndim) + gradient.shape
     summed = [axis for axis in range(axes) if own[axis] != batch[axis]]
     if not summed:
-        return [*factors]
+        return factors[0], factors[1]
     kept, copies = [axis for axis in range(axes) if axis not in summed], math.prod(batch[i] for i in summed)
     stacks = []
     for factor in factors:
         moved = factor[(None,) * (axes + 2 - factor.ndim)].transpose(*kept, *summed, axes, axes + 1)
         stacks.append(moved.reshape(*moved.shape[: len(kept)], copies * moved.shape[-2], moved.shape[-1]))
-    return stacks
+    return stacks[0], stacks[1]
