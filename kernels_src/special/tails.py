@@ -145,13 +145,23 @@ def _density_ratio(a: Real, b: Real, x: Real, y: Real, shortfall: Real, w: Real)
 
 
 @ff.func
+def _typed(x: Real, table: Any) -> Any:
+    """A table's numbers in the type of x, which a run-time index needs."""
+    numbers: Any = ()
+    for number in entry(x, table):
+        numbers = (*numbers, type(x)(number))
+    return numbers
+
+
+@ff.func
 def _quadrature(a: Real, b: Real, x: Real, y: Real, shortfall: Real) -> Real:
     """As `_continued_fraction`, by integrating a narrow bell from x down to where it is negligible."""
     spread = ff.sqrt(a * y * y + b * x * x)
     distance = shortfall / spread
     width = (ff.sqrt(distance * distance + by_width(x, 40.0, 92.0)) - distance) / spread
-    nodes, weights, total = entry(x, GAUSS_NODES), entry(x, GAUSS_WEIGHTS), type(x)(0.0)
-    for k in ff.unroll(range(len(nodes) - 1, -1, -1)):
+    nodes, weights, total = _typed(x, GAUSS_NODES), _typed(x, GAUSS_WEIGHTS), type(x)(0.0)
+    # Unrolled, its branches would be more than a browser's software driver can compile.
+    for k in range(len(nodes) - 1, -1, -1):
         total += weights[k] * _density_ratio(a, b, x, y, shortfall, nodes[k] * width)
     return 1.0 / (total * width)
 
