@@ -55,6 +55,10 @@ class _Chromium(ShaderDevice):
                 return self._call("run", batch)
             except ScriptError as error:
                 raise DeviceError(f"{self} failed to {command[0]}: {error}") from None
+            except BrowserError:
+                # Later tests get a new device, in a new browser.
+                _open.cache_clear()
+                raise
 
     def allocate(self, size):
         handle = _Handle(next(self._numbers))
