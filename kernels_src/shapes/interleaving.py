@@ -16,6 +16,8 @@ from .transposition import LONG_RUN
 
 T = TypeVar("T")
 _MOST_PIECES = 4
+# A row of the result that has at most this many words goes through shared memory, which holds many rows.
+_NARROW_WORDS, _BOX_WORDS, _THREADS = 16, 4096, 256
 
 
 @ff.func
@@ -41,7 +43,32 @@ def join_rows(a: Array[T], b: Array[T], c: Array[T], d: Array[T], out: Array[T],
             out[first + k * step, col] = words[k]
 
 
+@ff.kernel(block=_THREADS)
+def join_narrow_rows(
+    a: Array[T], b: Array[T], c: Array[T], d: Array[T], out: Array[T], WIDTHS: Const[Any], ROWS: Const[int]
+) -> None:
+    """As `join_rows`, for flattened matrices of these widths. Launch a block for every `ROWS` rows.
+
+    `ROWS` is a multiple of the block's size.
+    """
+    pitch, first, start = sum(WIDTHS), ff.block_id() * ROWS, 0
+    staged = ff.shared(out.dtype, ROWS * pitch)
+    for number in ff.unroll(range(len(WIDTHS))):
+        piece, width = (a, b, c, d)[number], WIDTHS[number]
+        for k in ff.unroll(range(0, ROWS * width, _THREADS)):
+            n = k + ff.thread_id()
+            word = piece[first * width + min(n, len(piece) - 1 - first * width)]
+            staged[n // width * pitch + start + n % width] = word
+        start += width
+    ff.barrier()
+    for k in ff.unroll(range(0, ROWS * pitch, _THREADS)):
+        n = k + ff.thread_id()
+        if n < len(out) - first * pitch:
+            out[first * pitch + n] = staged[n]
+
+
 join_2_u32 = join_rows.specialize(T=u32, PIECES=2)
+join_3_columns_u32 = join_narrow_rows.specialize(T=u32, WIDTHS=(1, 1, 1), ROWS=1024)
 
 
 def interleave(result: ff.DeviceArray, pieces: Sequence[ff.DeviceArray], axis: int) -> bool:
@@ -51,8 +78,13 @@ def interleave(result: ff.DeviceArray, pieces: Sequence[ff.DeviceArray], axis: i
         group = [*map(ff.views.through, pieces[start : start + _MOST_PIECES], sources)]
         # An argument that is not used must still be given.
         padded, (rows, cols) = (group + group[:1] * _MOST_PIECES)[:_MOST_PIECES], target.shape
-        kernel = specialized(join_rows, PIECES=len(group))
-        kernel(*padded, ff.views.through(result, target), threads=(-(-rows // SPREAD), cols))
+        out = ff.views.through(result, target)
+        if len(launches) == 1 and cols <= _NARROW_WORDS:
+            box = _BOX_WORDS // (cols * _THREADS) * _THREADS
+            kernel = specialized(join_narrow_rows, WIDTHS=tuple(spec.shape[1] for spec in sources), ROWS=box)
+            kernel(*(each.reshape(-1) for each in (*padded, out)), blocks=-(-rows // box))
+        else:
+            specialized(join_rows, PIECES=len(group))(*padded, out, threads=(-(-rows // SPREAD), cols))
     return bool(launches)
 
 

@@ -248,10 +248,11 @@ def test_joining_short_rows(device):
 @in_depth
 @each_size
 def test_joining_short_rows_of_any_widths(device, dtype):
-    for widths in (1, 0, 5, 2, 1, 3), (4, 40):
-        pieces = [bits((3, 401, width, 2), dtype, width) for width in widths]
+    ways = ((1, 0, 5, 2, 1, 3), "join_rows"), ((4, 40), "join_rows"), ((3, 0, 1, 2, 2), "join_narrow_rows")
+    for widths, kernel in ways:
+        pieces = [bits((3, 801, width, 2), dtype, width) for width in widths]
         ran = kernels_run(lambda: assert_same(ops.concatenate(pieces, 2), np.concatenate(pieces, 2)))  # noqa: B023
-        assert "join_rows" in ran or device.target.cpu
+        assert kernel in ran or device.target.cpu
 
 
 @in_depth
