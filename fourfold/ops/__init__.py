@@ -61,6 +61,9 @@ _FAMILIES = {
     "indexing.replacing": ("masked_fill", "slice_assign"),
     "indexing.scattering": ("scatter", "index_copy", "put"),
     "matmul.backward": ("linear_backward", "matmul_backward", "matmul_bias_activation_backward"),
+    "mamba.backward": ("mamba3_siso_backward", "mamba3_mimo_backward"),
+    "mamba.preprocess": ("mamba3_preprocess", "mamba3_preprocess_backward"),
+    "mamba.scans": ("mamba3_siso", "mamba3_mimo", "mamba3_siso_step", "mamba3_mimo_step"),
     "matmul.grouped": (
         "grouped_gemm_m",
         "grouped_gemm_m_backward",
@@ -101,6 +104,10 @@ _FAMILIES = {
     "quantized.ggml": ("quantize", "dequantize"),
     "quantized.ggml_matmul": ("quantized_matmul",),
     "quantized.int4": ("pack_i4x8", "unpack_i4x8", "i4x8_batched_matmul_f32_scaled"),
+    "recurrent.layers": (
+        *("rnn_cell", "rnn_cell_backward", "rnn_scan", "rnn_scan_backward"),
+        *("gru_cell", "gru_cell_backward", "gru_scan", "gru_scan_backward"),
+    ),
     "reductions.covariance": ("cov", "corrcoef"),
     "reductions.extremes": ("max", "min", "any", "all", "argmax", "argmin"),
     "reductions.moments": ("var", "std", "skew", "kurtosis"),
@@ -147,6 +154,9 @@ if TYPE_CHECKING:
     from ..kernels_src.indexing.gathering import *  # noqa: F403
     from ..kernels_src.indexing.replacing import *  # noqa: F403
     from ..kernels_src.indexing.scattering import *  # noqa: F403
+    from ..kernels_src.mamba.backward import *  # noqa: F403
+    from ..kernels_src.mamba.preprocess import *  # noqa: F403
+    from ..kernels_src.mamba.scans import *  # noqa: F403
     from ..kernels_src.matmul.backward import *  # noqa: F403
     from ..kernels_src.matmul.grouped import *  # noqa: F403
     from ..kernels_src.matmul.products import *  # noqa: F403
@@ -162,6 +172,7 @@ if TYPE_CHECKING:
     from ..kernels_src.quantized.ggml import *  # noqa: F403
     from ..kernels_src.quantized.ggml_matmul import *  # noqa: F403
     from ..kernels_src.quantized.int4 import *  # noqa: F403
+    from ..kernels_src.recurrent.layers import *  # noqa: F403
     from ..kernels_src.reductions.covariance import *  # noqa: F403
     from ..kernels_src.reductions.extremes import *  # noqa: F403
     from ..kernels_src.reductions.moments import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Mamba-3: its preprocessing, scans and decoding steps."""

@@ -1,0 +1,1 @@
+"""RNN and GRU cells, and their scans over time."""
