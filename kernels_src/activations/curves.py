@@ -13,6 +13,8 @@ from typing import Any
 from fourfold import lang as ff
 from fourfold.lang import Const
 
+from ..random.variates import polynomial
+
 _LOG2_E = math.log2(math.e)
 _GELU_SCALE, _GELU_CUBIC, _QUICK_GELU_SCALE = math.sqrt(8.0 / math.pi), 0.044715, 1.702
 # Past this, the slopes of mish and gelu are 1 in every type.
@@ -22,14 +24,6 @@ _LOG1P = (0.99999874, -0.499869845, 0.331095688, -0.235041797, 0.14922779, -0.06
 # The normal tail past a is exp(-a * a / 2) * t * this polynomial in t = 1 / (1 + 0.36 a), for a up to 14.
 _TAIL = (0.143713054, 0.14177234, 0.139719858, 0.0265477643, 0.180956204, -0.179766263, 0.0470567397)
 _EXPM1 = (1.0, 1 / 2, 1 / 6, 1 / 24, 1 / 120)
-
-
-@ff.func
-def polynomial(x: Any, coefficients: Const[Any]) -> Any:
-    total = coefficients[-1] * x + coefficients[-2]
-    for k in ff.unroll(range(len(coefficients) - 3, -1, -1)):
-        total = total * x + coefficients[k]
-    return total
 
 
 @ff.func

@@ -19,24 +19,32 @@ T = TypeVar("T")
 
 
 @ff.kernel
-def drop(x: Array[T], out: Array[T], key0: u32, key1: u32, least: u32, scale: T, RUN: Const[int]) -> None:
-    """Keeps and scales the elements whose word is at least `least`. Launch a thread for each `RUN`."""
+def drop(
+    x: Array[T],
+    out: Array[T],
+    key0: u32,
+    key1: u32,
+    least: u32,
+    scale: T,
+    RUN: Const[int],
+    WHOLE: Const[bool],
+) -> None:
+    """Keeps and scales the elements whose word is at least `least`. Launch a thread for each `RUN`.
+
+    `WHOLE` says that `RUN` divides the length.
+    """
     first = ff.global_id() * RUN
-    words: Any = ()
-    for k in ff.unroll(range(RUN // 4)):
-        words = (*words, *philox4x32((u32(first // 4 + k), u32(0), u32(0), u32(0)), (key0, key1)))
-    if first + RUN <= len(x):
+    if WHOLE:
         values = load_run(x, (), first, RUN)
-        for k in ff.unroll(range(RUN)):
-            out[first + k] = values[k] * scale if words[k] >= least else 0.0
-    else:
-        for k in ff.unroll(range(RUN - 1)):
-            if first + k < len(x):
-                value = x[first + k] * scale
-                out[first + k] = value if words[k] >= least else 0.0
+    for block in ff.unroll(range(RUN // 4)):
+        words = philox4x32((u32(first // 4 + block), u32(0), u32(0), u32(0)), (key0, key1))
+        for k in ff.unroll(range(4 * block, 4 * block + 4)):
+            if WHOLE or first + k < len(x):
+                scaled = (values[k] if WHOLE else x[first + k]) * scale
+                out[first + k] = scaled if words[k % 4] >= least else 0.0
 
 
-dropout_f32 = drop.specialize(T=f32, RUN=4)
+dropout_f32 = drop.specialize(T=f32, RUN=4, WHOLE=False)
 
 
 def dropout(x: Any, p: float = 0.5, seed: Any = None, training: bool = True, *, out: Any = None) -> Any:
@@ -58,5 +66,6 @@ def dropout(x: Any, p: float = 0.5, seed: Any = None, training: bool = True, *, 
     elif x.size:
         run = 8 if x.dtype.itemsize == 2 else 4
         least, scale = int(p * 2**32), 1.0 / (1.0 - p)
-        drop(x.reshape(-1), result.reshape(-1), *key, least, scale, run, threads=-(-x.size // run))
+        flat = x.reshape(-1), result.reshape(-1)
+        drop(*flat, *key, least, scale, run, x.size % run == 0, threads=-(-x.size // run))
     return call.finish()

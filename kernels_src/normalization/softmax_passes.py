@@ -17,8 +17,7 @@ CHUNK = 8
 
 
 @ff.func
-def _logit(x: Any, mask: Any, scale: Any, col: int) -> Any:
-    row = ff.block_id()
+def _logit(x: Any, mask: Any, scale: Any, row: int, col: int) -> Any:
     # Every pass must round this alike, which a product that may or may not be fused would not.
     return x[row, col] if mask is None else ff.fma(x[row, col], scale, mask[row, col])
 
@@ -30,14 +29,14 @@ def _load_chunk(x: Any, mask: Any, scale: Any, start: int, past_end: Any, SHAPE:
     There is no branch between the loads, so all are in flight at once.
     """
     threads, runs, width = SHAPE
-    end = x.shape[1] // width
+    row, end = ff.block_id(), x.shape[1] // width
     # Loads past the end go to a run of this thread's own, as `out` may be `x`.
     spare = min(ff.thread_id(), end - 1)
     chunk: Any = ()
     for k in ff.unroll(range(runs)):
         run = start + ff.thread_id() + k * threads
         for lane in ff.unroll(range(width)):
-            value = _logit(x, mask, scale, (run if run < end else spare) * width + lane)
+            value = _logit(x, mask, scale, row, (run if run < end else spare) * width + lane)
             chunk = (*chunk, value if run < end else past_end)
     return chunk
 
@@ -97,22 +96,22 @@ def _result(shifted: Any, factor: Any, LOG: Const[bool]) -> Any:
 @ff.func
 def _normalize_short(x: Any, mask: Any, scale: Any, out: Any, BLOCK: Const[int], LOG: Const[bool]) -> None:
     """The compiler keeps the row in registers."""
-    cols = x.shape[1]
+    row, cols = ff.block_id(), x.shape[1]
     peak = -math.inf
     for col in range(ff.thread_id(), cols, BLOCK):
-        peak = max(peak, _logit(x, mask, scale, col))
+        peak = max(peak, _logit(x, mask, scale, row, col))
     row_peak = _shift(ff.block_max(peak), mask)
     total = 0.0
     for col in range(ff.thread_id(), cols, BLOCK):
-        total += ff.exp(_logit(x, mask, scale, col) - row_peak)
+        total += ff.exp(_logit(x, mask, scale, row, col) - row_peak)
     factor = ff.log(ff.block_sum(total)) if LOG else _inverse(ff.block_sum(total), mask)
     for col in range(ff.thread_id(), cols, BLOCK):
-        out[ff.block_id(), col] = _result(_logit(x, mask, scale, col) - row_peak, factor, LOG)
+        out[row, col] = _result(_logit(x, mask, scale, row, col) - row_peak, factor, LOG)
 
 
 @ff.func
 def _normalize_long(x: Any, mask: Any, scale: Any, out: Any, BLOCK: Const[int], LOG: Const[bool]) -> None:
-    cols, span = x.shape[1], CHUNK * BLOCK
+    row, cols, span = ff.block_id(), x.shape[1], CHUNK * BLOCK
     peak, total, _ = _long_sums(x, mask, scale, None, (BLOCK, CHUNK, 1), LOG)
     factor = ff.log(ff.block_sum(total)) if LOG else _inverse(ff.block_sum(total), mask)
     # Backwards, as what was read last is likeliest to be in the cache still.
@@ -121,7 +120,7 @@ def _normalize_long(x: Any, mask: Any, scale: Any, out: Any, BLOCK: Const[int], 
         for k in ff.unroll(range(CHUNK)):
             col = start + ff.thread_id() + k * BLOCK
             if col < cols:
-                out[ff.block_id(), col] = _result(chunk[k] - peak, factor, LOG)
+                out[row, col] = _result(chunk[k] - peak, factor, LOG)
 
 
 @ff.func
@@ -137,14 +136,13 @@ def _store_gradients(
 ) -> None:
     threads, runs, width = SHAPE
     peak, factor, mean = sums
+    row = ff.block_id()
     for k in ff.unroll(range(runs)):
         run = start + ff.thread_id() + k * threads
         if run < dx.shape[1] // width:
             for lane in ff.unroll(range(width)):
                 term, dy = ff.exp(chunk[k * width + lane] - peak), weights[k * width + lane]
-                dx[ff.block_id(), run * width + lane] = (
-                    dy - term * mean if LOG else term * factor * (dy - mean)
-                )
+                dx[row, run * width + lane] = dy - term * mean if LOG else term * factor * (dy - mean)
 
 
 @ff.func

@@ -17,8 +17,8 @@ import numpy as np
 from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, f64, i32, u32
 
-from ..activations.curves import polynomial
 from ..arguments import FLOATS, check_array, integer, real, row_length
+from ..random.variates import polynomial
 from .runs import load_run, run_for, store_run
 
 __all__ = ["rope", "rope_backward"]
@@ -50,27 +50,42 @@ def cosine_and_sine(position: i32, high: u32, low: u32, WIDE: Const[bool]) -> An
 
 @ff.kernel
 def rotate_pairs(
-    x: Array[T], turns: Array[u32], out: Array[T], offset: i32, length: i32, direction: i32, RUN: Const[int]
+    x: Array[T],
+    turns: Array[u32],
+    out: Array[T],
+    offset: i32,
+    length: i32,
+    direction: i32,
+    HEADS: Const[int],
+    RUN: Const[int],
 ) -> None:
     """Rotates (x[t, h, 0, i], x[t, h, 1, i]) by `direction * (t % length + offset)` times frequency `i`.
 
-    That is `(turns[0, i] + turns[1, i] / 2^32) / 2^32` turns. Launch (rows, heads, pairs / RUN) threads.
+    That is `(turns[0, i] + turns[1, i] / 2^32) / 2^32` turns.
+    Launch (rows, heads / HEADS, pairs / RUN) threads.
     """
-    row, head, first = ff.global_id(0), ff.global_id(1), ff.global_id(2) * RUN
-    u, v = load_run(x, (row, head, 0), first, RUN), load_run(x, (row, head, 1), first, RUN)
+    row, head, first = ff.global_id(0), ff.global_id(1) * HEADS, ff.global_id(2) * RUN
+    halves: Any = ()
+    for h in ff.unroll(range(2 * HEADS)):
+        halves = (*halves, load_run(x, (row, head + h // 2, h % 2), first, RUN))
     high, low = load_run(turns, (0,), first, RUN), load_run(turns, (1,), first, RUN)
     position = direction * (i32(u32(row) % u32(length)) + offset)
-    new_u: Any = ()
-    new_v: Any = ()
+    angles: Any = ()
     for k in ff.unroll(range(RUN)):
-        cosine, sine = cosine_and_sine(position, high[k], low[k], x.dtype is f64)
-        new_u = (*new_u, u[k] * cosine - v[k] * sine)
-        new_v = (*new_v, u[k] * sine + v[k] * cosine)
-    store_run(out, (row, head, 0), first, new_u)
-    store_run(out, (row, head, 1), first, new_v)
+        angles = (*angles, cosine_and_sine(position, high[k], low[k], x.dtype is f64))
+    for h in ff.unroll(range(HEADS)):
+        u, v = halves[2 * h], halves[2 * h + 1]
+        new_u: Any = ()
+        new_v: Any = ()
+        for k in ff.unroll(range(RUN)):
+            cosine, sine = angles[k]
+            new_u = (*new_u, u[k] * cosine - v[k] * sine)
+            new_v = (*new_v, u[k] * sine + v[k] * cosine)
+        store_run(out, (row, head + h, 0), first, new_u)
+        store_run(out, (row, head + h, 1), first, new_v)
 
 
-rope_f32 = rotate_pairs.specialize(T=f32, RUN=1)
+rope_f32 = rotate_pairs.specialize(T=f32, HEADS=1, RUN=1)
 
 
 # Never evicted, as a PyTorch graph holds the address and not the array.
@@ -103,9 +118,10 @@ def _rotate(
         rows, run = x.size // (heads * head_dim), run_for(pairs, x.dtype)
         source, target = x.reshape(rows, heads, 2, pairs), result.reshape(rows, heads, 2, pairs)
         turns = _turns(call.device, pairs, base)
-        rotate_pairs(
-            source, turns, target, offset, length, direction, run, threads=(rows, heads, pairs // run)
-        )
+        # 16-bit pairs arrive about as fast as their sines can be worked out, so two heads share those.
+        sharing = math.gcd(heads, 2) if x.dtype.itemsize == 2 else 1
+        threads = rows, heads // sharing, pairs // run
+        rotate_pairs(source, turns, target, offset, length, direction, sharing, run, threads=threads)
     return call.finish()
 
 

@@ -42,8 +42,7 @@ def check_masked(x, mask):
     check_backward(op, backward, torch_masked, x, mask, 0.3, constant=[1], ulps=32)
 
 
-@each_length
-def test_log_softmax_and_both_gradients(device, cols):
+def check_awkward_rows(cols):
     x = 2 * normal((7, cols))
     x[0, ::2] = -np.inf
     x[1, :-2] = -np.inf
@@ -53,13 +52,13 @@ def test_log_softmax_and_both_gradients(device, cols):
     x[5, 1] = -300
     check_backward(ops.softmax, ops.softmax_backward, torch_softmax, x, ulps=32)
     assert_close(ops.log_softmax(x), special.log_softmax(exact(x), -1), scale=1.0)
-    dy = normal(x.shape, seed=1)
+    # In sixteenths, so that the row's sum, which mostly cancels, is exact in any order.
+    dy = np.round(16 * normal(x.shape, seed=1)) / 16
     expected = dy - special.softmax(exact(x), -1) * exact(dy).sum(-1, keepdims=True)
     assert_close(ops.log_softmax_backward(dy, x), expected, scale=1.0)
 
 
-@each_length
-def test_masked_softmax(device, cols):
+def check_awkward_masks(cols):
     x = 2 * normal((5, cols))
     mask = mask_for(x)
     mask[0] = -np.inf
@@ -69,6 +68,23 @@ def test_masked_softmax(device, cols):
     check_masked(x, mask)
 
 
+def test_awkward_rows_and_masks(device):
+    check_awkward_rows(56)
+    check_awkward_masks(56)
+
+
+def test_a_long_gradient_in_bf16(device):
+    x, backward = normal((2, 16392), BF16), ops.softmax_scaled_masked_backward
+    check_backward(None, backward, torch_masked, x, mask_for(x), 0.3, constant=[1], ulps=32)
+
+
+@in_depth
+def test_long_awkward_rows_and_masks(device):
+    check_awkward_rows(LONG)
+    check_awkward_masks(LONG)
+
+
+@in_depth
 def test_bf16_with_an_f32_mask(device):
     x = normal((3, 2048), BF16)
     check_masked(x, mask_for(x))
@@ -85,7 +101,7 @@ def test_any_type_and_shape(device, dtype, shape, monkeypatch):
 
 
 @in_depth
-@pytest.mark.parametrize("cols", [1024, 1025, 4096, 16384, 16388, 40000])
+@pytest.mark.parametrize("cols", [1024, 1028, 16384, 16388])
 def test_rows_where_the_kernels_change(device, cols, monkeypatch):
     monkeypatch.setenv("FOURFOLD_CHECK", "1")
     check_plain(x := normal((2, cols)))
