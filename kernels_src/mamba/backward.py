@@ -8,7 +8,7 @@ from fourfold import lang as ff
 
 from ..reductions.totals import RUNNING_SUMS, SUMS
 from . import row_gradients
-from .layout import D_MIX, D_SKIP, INTERVAL, STRETCH
+from .layout import D_MIX, D_SKIP, INTERVAL, SLICES, STRETCH, scan_tiling
 from .operands import MIMO, SISO, checked
 from .passes import Passes
 
@@ -53,15 +53,15 @@ def _backward(op: str, dy: Any, operands: dict[str, Any]) -> Any:
 def _differentiate(passes: Passes, grads: dict[str, Any]) -> None:
     sizes, sums = passes.sizes, passes.scratch(D_MIX + passes.sizes.rank**2)
     checkpoints = sizes.batch, sizes.heads, (sizes.length - 1) // INTERVAL
-    states, dstates = (
-        passes.call.empty((*checkpoints, sizes.state, sizes.width), sizes.wide) for _ in range(2)
-    )
+    span, _ = scan_tiling(passes.call.device, sizes.state, sizes.rank, sums.itemsize)
+    shape = *checkpoints, SLICES * span, sizes.width
+    states, dstates = passes.call.empty(shape, sizes.wide), passes.call.empty(shape, sizes.wide)
     do = _through_ending(passes, grads, passes.scan(passes.q, passes.k, passes.v, saved=states, mixes=True))
     _through_values(
         passes, grads, do, passes.scan(passes.k, passes.q, do, saved=dstates, backwards=True), sums
     )
     _through_keys(passes, grads, do, sums)
-    flat, blocks = (*checkpoints, sizes.state * sizes.width), (*checkpoints[:2], checkpoints[2] + 1)
+    flat, blocks = (*checkpoints, SLICES * span * sizes.width), (*checkpoints[:2], checkpoints[2] + 1)
     row_gradients.decays_backward(
         states.reshape(flat), dstates.reshape(flat), passes.factors, sums, grads["adt"], blocks=blocks
     )

@@ -73,8 +73,8 @@ def _store_results(
 def _save(saved: Any, checkpoint: Any, state: Any, SPAN: Const[int]) -> None:
     part, lane = divmod(ff.thread_id(), LANES)
     own = ff.block_id(2) * LANES + lane
-    for n in ff.unroll(range(SPAN)):
-        if own < saved.shape[4] and part * SPAN + n < saved.shape[3]:
+    if own < saved.shape[4]:
+        for n in ff.unroll(range(SPAN)):
             saved[ff.block_id(0), ff.block_id(1), checkpoint, part * SPAN + n, own] = state[n]
 
 
@@ -95,6 +95,7 @@ def scan(
     """out = what earlier steps give a query, or with `backwards` the later. `mixes` adds its own step.
 
     `saved[batch, head, i]` gets the transposed state between steps 64 i + 63 and 64 i + 64, if it has room.
+    That has `4 * SPAN` rows, with zeros past the width of `q`.
     """
     head, thread, first = ff.block_id(1), ff.thread_id(), ff.block_id(2) * LANES
     length, state = len(out) // ff.grid_size(0), ff.local(out.dtype, SPAN)

@@ -125,7 +125,7 @@ def _backward(op: str, gates: int, **given: Any) -> Any:
     arrays = dict(zip(given, call.arrays, strict=True))
     layer, _ = _checked(op, gates, arrays)
     names = [name for name in ("gi", "h", "w_hh", "b_hh") if name in arrays]
-    results = {
+    results: dict[str, Any] = {
         name: call.output(arrays[name].shape, layer.gi.dtype) for name in names if arrays[name] is not None
     }
     if layer.gi.size:
