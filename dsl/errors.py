@@ -6,6 +6,8 @@ import builtins
 import re
 from dataclasses import dataclass, field
 
+from numpy.linalg import LinAlgError
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -56,7 +58,9 @@ class UnsupportedError(CompileError):
 
 
 def error_class(name: str) -> type[Exception] | None:
-    """The built-in error that `ff.fail` may name, if there is one that takes a bare message."""
+    """The error that `ff.fail` may name: a built-in one that takes a bare message, or `LinAlgError`."""
+    if name == "LinAlgError":
+        return LinAlgError
     found = getattr(builtins, name, None)
     usable = isinstance(found, type) and issubclass(found, Exception)
     return found if usable and not name.startswith(("Unicode", "ExceptionGroup", "Stop")) else None
