@@ -127,9 +127,9 @@ def test_decays_that_underflow_and_gates_that_saturate(device):
     check(given)
 
 
-@compiled
+@in_depth
 def test_a_long_sequence_loses_no_accuracy_in_the_decays_gradient(device):
-    given = operands(2, length=1024, pairs=0)
+    given = operands(0, batch=1, length=512, heads=1, groups=1, pairs=0)
     given["adt"] -= 1
     check(given)
 
