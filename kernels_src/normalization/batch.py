@@ -27,6 +27,7 @@ def running_update(running_mean: Any, running_variance: Any, mean: Any, variance
     return kept * running_mean + momentum * mean, kept * running_variance + momentum * variance
 
 
+join_mean_f32 = join_mean.kernel(f32, f32)
 batch_norm_running_update_f32 = running_update.kernel(f32, f32, f32, f32, 0.1)
 
 

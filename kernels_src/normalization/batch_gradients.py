@@ -104,6 +104,7 @@ def batch_norm_dx(
 
 comoments_parts_f32, comoments_from_parts_f32 = COMOMENTS.stages(f32, f32, f32, per_row="origin")
 batch_norm_terms_f32 = training_terms.kernel(f32, f32, f32, f32, f32, None, None, 1.0, 1.0)
+batch_norm_inference_terms_f32 = inference_terms.kernel(f32, f32, f32, f32, f32, f32, f32, 1.0, 1.0)
 batch_norm_dx_f32 = batch_norm_dx.specialize(T=f32, S=f32)
 
 

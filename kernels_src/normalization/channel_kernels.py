@@ -1,7 +1,8 @@
 """Layer norm across the channels of (B, C, T), forward and backward.
 
-A block takes LANES neighbouring positions, so that its reads are contiguous. The threads that share a
-position hold HELD channels each; if there are more (LONG), each pass reads them again.
+A block takes LANES neighbouring runs of WIDTH positions, so that its reads are wide and contiguous. A run is
+a vector, or a number if WIDTH is 1. The threads that share a run hold HELD channels of it each; if there are
+more (LONG), each pass reads them again.
 """
 
 from __future__ import annotations
@@ -16,78 +17,108 @@ S = TypeVar("S", bound=float)
 
 
 @ff.func
-def position(x: Any, tile: int, LANES: Const[int]) -> Any:
-    """This thread's b and t, and whether they are its own. Past the end, the last position repeats."""
-    wanted, count = tile * LANES + ff.thread_id() % LANES, x.shape[0] * x.shape[2]
-    b, t = divmod(min(wanted, count - 1), x.shape[2])
-    return b, t, wanted < count
+def as_run(values: Any) -> Any:
+    return values[0] if len(values) == 1 else ff.vector(type(values[0]), len(values))(*values)
 
 
 @ff.func
-def channel_of(x: Any, start: int, k: int, LANES: Const[int]) -> Any:
-    """A thread's channel k, and whether there is one. Past the end, the last repeats."""
-    wanted = start + k * (ff.block_size() // LANES) + ff.thread_id() // LANES
-    return min(wanted, x.shape[1] - 1), wanted < x.shape[1]
+def zero_run(number: Any, WIDTH: Const[int]) -> Any:
+    return number(0) if WIDTH == 1 else ff.vector(number, WIDTH)(0.0)
 
 
 @ff.func
-def fetch(x: Any, at: Any, start: int, LANES: Const[int], HELD: Const[int]) -> Any:
-    """A thread's elements, which are zero past either end."""
-    values: Any = ()
+def item(run: Any, j: Const[int], WIDTH: Const[int]) -> Any:
+    return run if WIDTH == 1 else run[j]
+
+
+@ff.func
+def position(x: Any, tile: int, LANES: Const[int], WIDTH: Const[int]) -> Any:
+    """The b and t of this thread's run, and whether it is its own. Past the end, the last run repeats."""
+    wanted, runs = tile * LANES + ff.thread_id() % LANES, x.shape[2] // WIDTH
+    b, run = divmod(min(wanted, x.shape[0] * runs - 1), runs)
+    return b, run * WIDTH, wanted < x.shape[0] * runs
+
+
+@ff.func
+def channels_from(start: int, count: int, LANES: Const[int], HELD: Const[int]) -> Any:
+    """Each of a thread's channels, and whether there is one. Past the end, the last repeats."""
+    channels: Any = ()
     for k in ff.unroll(range(HELD)):
-        channel, is_inside = channel_of(x, start, k, LANES)
-        value = x[at[0], channel, at[1]]
-        values = (*values, value if is_inside and at[2] else 0.0)
-    return values
+        wanted = start + k * (ff.block_size() // LANES) + ff.thread_id() // LANES
+        channels = (*channels, (min(wanted, count - 1), wanted < count))
+    return channels
 
 
 @ff.func
-def sum_over_channels(values: Any, shares: Any, totals: Any, LANES: Const[int]) -> Any:
-    """Each of a few values, summed over the threads that share a position."""
-    part, lane = divmod(ff.thread_id(), LANES)
-    for k in ff.unroll(range(len(values))):
-        shares[part, k * LANES + lane] = values[k]
+def fetch(x: Any, at: Any, channels: Any, WIDTH: Const[int]) -> Any:
+    runs: Any = ()
+    for channel, _ in channels:
+        values: Any = ()
+        for j in ff.unroll(range(WIDTH)):
+            values = (*values, x[at[0], channel, at[1] + j])
+        runs = (*runs, as_run(values))
+    return runs
+
+
+@ff.func
+def store(out: Any, at: Any, channel: int, run: Any, WIDTH: Const[int]) -> None:
+    for j in ff.unroll(range(WIDTH)):
+        out[at[0], channel, at[1] + j] = item(run, j, WIDTH)
+
+
+@ff.func
+def sum_over_channels(runs: Any, scratch: Any, LANES: Const[int], WIDTH: Const[int]) -> Any:
+    """Each of one or two runs, summed over the threads that share it.
+
+    `scratch` has a row for each number: every thread's share, and then each lane's total. That length also
+    keeps the rows that a warp adds up in different banks.
+    """
+    block, thread = ff.block_size(), ff.thread_id()
+    for row in ff.unroll(range(len(runs) * WIDTH)):
+        scratch[row, thread] = item(runs[row // WIDTH], row % WIDTH, WIDTH)
     ff.barrier()
-    if part < len(values):
-        total = shares[0, ff.thread_id()]
-        for other in range(1, ff.block_size() // LANES):
-            total += shares[other, ff.thread_id()]
-        totals[ff.thread_id()] = total
+    for job in range(thread, len(runs) * WIDTH * LANES, block):
+        own_row, lane = divmod(job, LANES)
+        total = scratch[own_row, lane]
+        for part in range(1, block // LANES):
+            total += scratch[own_row, part * LANES + lane]
+        scratch[own_row, block + lane] = total
     ff.barrier()
     sums: Any = ()
-    for k in ff.unroll(range(len(values))):
-        sums = (*sums, totals[k * LANES + lane])
+    for k in ff.unroll(range(len(runs))):
+        values: Any = ()
+        for j in ff.unroll(range(WIDTH)):
+            values = (*values, scratch[k * WIDTH + j, block + thread % LANES])
+        sums = (*sums, as_run(values))
     return sums
 
 
 @ff.func
-def scaled(
-    normal: Any, weight: Any, bias: Any, channel: int, WEIGHTED: Const[bool], BIASED: Const[bool]
+def statistics(
+    x: Any, xs: Any, at: Any, scratch: Any, eps: Any, LANES: Const[int], WIDTH: Const[int], LONG: Const[bool]
 ) -> Any:
-    value = normal * weight[channel] if WEIGHTED else normal
-    return value + bias[channel] if BIASED else value
-
-
-@ff.func
-def statistics(x: Any, xs: Any, at: Any, scratch: Any, eps: Any, LANES: Const[int], LONG: Const[bool]) -> Any:
     """The centre, offset and scale for which `(x - centre - offset) * scale` is normalised.
 
-    `xs` are the thread's first elements. The mean is in two parts, so that a large one cancels no digits.
+    `xs` are the thread's first runs. The mean is in two parts, so that a large one cancels no digits.
     """
-    channels, span = x.shape[1], len(xs) * (ff.block_size() // LANES)
-    stop, total = channels if LONG else 1, sum(xs)
-    for start in range(span, stop, span):
-        total += sum(fetch(x, at, start, LANES, len(xs)))
-    centre = sum_over_channels((total,), scratch[0], scratch[1], LANES)[0] / channels
-    offsets, squares = type(eps)(0), type(eps)(0)
-    for start in range(0, stop, span):
-        values = fetch(x, at, start, LANES, len(xs)) if LONG else xs
+    count, span, zero = x.shape[1], len(xs) * (ff.block_size() // LANES), zero_run(type(eps), WIDTH)
+    share, total = 1.0 / type(eps)(count), zero
+    for start in range(0, count if LONG else 1, span):
+        channels = channels_from(start, count, LANES, len(xs))
+        runs = fetch(x, at, channels, WIDTH) if LONG else xs
         for k in ff.unroll(range(len(xs))):
-            d = values[k] - centre if channel_of(x, start, k, LANES)[1] else 0.0
+            total += runs[k] if channels[k][1] else zero
+    centre = sum_over_channels((total,), scratch, LANES, WIDTH)[0] * share
+    offsets, squares = zero, zero
+    for start in range(0, count if LONG else 1, span):
+        channels = channels_from(start, count, LANES, len(xs))
+        runs = fetch(x, at, channels, WIDTH) if LONG else xs
+        for k in ff.unroll(range(len(xs))):
+            d = runs[k] - centre if channels[k][1] else zero
             offsets, squares = offsets + d, squares + d * d
-    offsets, squares = sum_over_channels((offsets, squares), scratch[0], scratch[1], LANES)
-    offset = offsets / channels
-    return centre, offset, ff.rsqrt(max(squares / channels - offset * offset, 0.0) + eps)
+    offsets, squares = sum_over_channels((offsets, squares), scratch, LANES, WIDTH)
+    offset = offsets * share
+    return centre, offset, ff.rsqrt(max(squares * share - offset * offset, 0.0) + eps)
 
 
 @ff.kernel(block="BLOCK")
@@ -99,34 +130,62 @@ def channel_norm_tiles(
     eps: T,
     BLOCK: Const[int],
     LANES: Const[int],
+    WIDTH: Const[int],
     HELD: Const[int],
     LONG: Const[bool],
     RELU: Const[bool],
     WEIGHTED: Const[bool] = True,
     BIASED: Const[bool] = True,
 ) -> None:
-    """Layer norm across the channels of (B, C, T). Launch a block for each LANES of the B * T positions."""
-    shares, totals = ff.shared(type(eps), (BLOCK // LANES, 2 * LANES)), ff.shared(type(eps), 2 * LANES)
-    at = position(x, ff.block_id(), LANES)
-    xs = fetch(x, at, 0, LANES, HELD)
-    centre, offset, scale = statistics(x, xs, at, (shares, totals), eps, LANES, LONG)
+    """Layer norm across the channels of (B, C, T), where WIDTH divides T.
+
+    Launch a block for each LANES * WIDTH of the B * T positions.
+    """
+    scratch = ff.shared(type(eps), (2 * WIDTH, BLOCK + LANES))
+    at, channels = position(x, ff.block_id(), LANES, WIDTH), channels_from(0, x.shape[1], LANES, HELD)
+    xs = fetch(x, at, channels, WIDTH)
+    centre, offset, scale = statistics(x, xs, at, scratch, eps, LANES, WIDTH, LONG)
     for start in range(0, x.shape[1] if LONG else 1, HELD * BLOCK // LANES):
         if LONG:
-            xs = fetch(x, at, start, LANES, HELD)
+            channels = channels_from(start, x.shape[1], LANES, HELD)
+            xs = fetch(x, at, channels, WIDTH)
         for k in ff.unroll(range(HELD)):
-            channel, is_inside = channel_of(x, start, k, LANES)
-            value = scaled((xs[k] - centre - offset) * scale, weight, bias, channel, WEIGHTED, BIASED)
+            channel, is_inside = channels[k]
+            value = (xs[k] - centre - offset) * scale
+            if WEIGHTED:
+                value *= weight[channel]
+            if BIASED:
+                value += bias[channel]
             if is_inside and at[2]:
-                out[at[0], channel, at[1]] = max(value, 0.0) if RELU else value
+                store(out, at, channel, max(value, 0.0) if RELU else value, WIDTH)
+
+
+@ff.func
+def through_relu(dy: Any, y: Any, WIDTH: Const[int]) -> Any:
+    values: Any = ()
+    for j in ff.unroll(range(WIDTH)):
+        passed = item(dy, j, WIDTH)
+        values = (*values, 0.0 if item(y, j, WIDTH) <= 0.0 else passed)
+    return as_run(values)
+
+
+@ff.func
+def element_terms(x: Any, dy: Any, moments: Any, affine: Any, channel: int, RELU: Any, WIDTH: Any) -> Any:
+    """For a run: its normalised values, the gradient of those times weight plus bias, and their own."""
+    (centre, offset, scale), (weight, bias) = moments, affine
+    normal, w = (x - centre - offset) * scale, 1.0 if weight is None else weight[channel]
+    if RELU:
+        dy = through_relu(dy, normal * w + (0.0 if bias is None else bias[channel]), WIDTH)
+    return normal, dy, dy * w
 
 
 @ff.func
 def put_sums(
-    parts: Any, x: Any, dweight: Any, dbias: Any, start: int, LANES: Const[int], ADD: Const[bool]
+    parts: Any, dweight: Any, dbias: Any, channels: Any, ADD: Const[bool], LANES: Const[int]
 ) -> None:
     block, lane = ff.block_id(), ff.thread_id() % LANES
-    for k in ff.unroll(range(len(dweight))):
-        channel, is_inside = channel_of(x, start, k, LANES)
+    for k in ff.unroll(range(len(channels))):
+        channel, is_inside = channels[k]
         if is_inside:
             parts[0, block, channel, lane] = dweight[k] + (parts[0, block, channel, lane] if ADD else 0.0)
             parts[1, block, channel, lane] = dbias[k] + (parts[1, block, channel, lane] if ADD else 0.0)
@@ -143,56 +202,59 @@ def channel_norm_tiles_backward(
     eps: T,
     BLOCK: Const[int],
     LANES: Const[int],
+    WIDTH: Const[int],
     HELD: Const[int],
     LONG: Const[bool],
     RELU: Const[bool],
     WEIGHTED: Const[bool] = True,
     BIASED: Const[bool] = True,
 ) -> None:
-    """The gradients of a norm across channels. Launch any number of blocks.
+    """The gradients of a norm across the channels of (B, C, T), where WIDTH divides T. Launch any blocks.
 
     parts is (2, blocks, C, LANES), and gets the sums for dweight and dbias. If LONG, it must start as zeros.
     """
-    shares, totals = ff.shared(S, (BLOCK // LANES, 2 * LANES)), ff.shared(S, 2 * LANES)
-    channels, span = x.shape[1], HELD * BLOCK // LANES
-    stop = channels if LONG else 1
-    dweight, dbias = ff.local(S, HELD), ff.local(S, HELD)
-    for tile in range(ff.block_id(), (x.shape[0] * x.shape[2] + LANES - 1) // LANES, ff.grid_size()):
-        at = position(x, tile, LANES)
-        xs, dys = fetch(x, at, 0, LANES, HELD), fetch(dy, at, 0, LANES, HELD)
-        centre, offset, scale = statistics(x, xs, at, (shares, totals), eps, LANES, LONG)
-        levels, slopes = S(0), S(0)
+    number = type(eps)
+    scratch, zero = ff.shared(number, (2 * WIDTH, BLOCK + LANES)), zero_run(number, WIDTH)
+    affine = weight if WEIGHTED else None, bias if BIASED else None
+    count, span = x.shape[1], HELD * BLOCK // LANES
+    stop, share = count if LONG else 1, 1.0 / number(count)
+    dweight, dbias = ff.local(number, HELD), ff.local(number, HELD)
+    for tile in range(ff.block_id(), (x.shape[0] * x.shape[2] - 1) // (LANES * WIDTH) + 1, ff.grid_size()):
+        at, channels = position(x, tile, LANES, WIDTH), channels_from(0, count, LANES, HELD)
+        xs, dys = fetch(x, at, channels, WIDTH), fetch(dy, at, channels, WIDTH)
+        moments = statistics(x, xs, at, scratch, eps, LANES, WIDTH, LONG)
+        levels, slopes = zero, zero
         for start in range(0, stop, span):
             if LONG:
-                xs, dys = fetch(x, at, start, LANES, HELD), fetch(dy, at, start, LANES, HELD)
+                channels = channels_from(start, count, LANES, HELD)
+                xs, dys = fetch(x, at, channels, WIDTH), fetch(dy, at, channels, WIDTH)
             for k in ff.unroll(range(HELD)):
-                channel, normal = channel_of(x, start, k, LANES)[0], (xs[k] - centre - offset) * scale
-                is_cut = RELU and scaled(normal, weight, bias, channel, WEIGHTED, BIASED) <= 0.0
-                g = scaled(0.0 if is_cut else dys[k], weight, bias, channel, WEIGHTED, False)
+                normal, _, g = element_terms(xs[k], dys[k], moments, affine, channels[k][0], RELU, WIDTH)
+                g = g if channels[k][1] else zero
                 levels, slopes = levels + g, slopes + g * normal
-        levels, slopes = sum_over_channels((levels, slopes), shares, totals, LANES)
-        level, slope = levels / channels, slopes / channels
+        levels, slopes = sum_over_channels((levels, slopes), scratch, LANES, WIDTH)
+        level, slope = levels * share, slopes * share
         for start in range(0, stop, span):
             if LONG:
-                xs, dys = fetch(x, at, start, LANES, HELD), fetch(dy, at, start, LANES, HELD)
+                channels = channels_from(start, count, LANES, HELD)
+                xs, dys = fetch(x, at, channels, WIDTH), fetch(dy, at, channels, WIDTH)
             for k in ff.unroll(range(HELD)):
-                channel, is_inside = channel_of(x, start, k, LANES)
-                normal = (xs[k] - centre - offset) * scale
-                is_cut = RELU and scaled(normal, weight, bias, channel, WEIGHTED, BIASED) <= 0.0
-                dnormed = 0.0 if is_cut else dys[k]
-                g = scaled(dnormed, weight, bias, channel, WEIGHTED, False)
-                dweight[k] = dnormed * normal + (0.0 if LONG else dweight[k])
-                dbias[k] = dnormed + (0.0 if LONG else dbias[k])
+                channel, is_inside = channels[k]
+                normal, dnormed, g = element_terms(xs[k], dys[k], moments, affine, channel, RELU, WIDTH)
                 if is_inside and at[2]:
-                    dx[at[0], channel, at[1]] = scale * (g - level - slope * normal)
+                    store(dx, at, channel, moments[2] * (g - level - slope * normal), WIDTH)
+                    for j in ff.unroll(range(WIDTH)):
+                        dweight[k] += item(dnormed * normal, j, WIDTH)
+                        dbias[k] += item(dnormed, j, WIDTH)
             if LONG:
-                put_sums(parts, x, dweight, dbias, start, LANES, True)
+                put_sums(parts, dweight, dbias, channels, True, LANES)
+                for k in ff.unroll(range(HELD)):
+                    dweight[k] = dbias[k] = 0.0
     if not LONG:
-        put_sums(parts, x, dweight, dbias, 0, LANES, False)
+        put_sums(parts, dweight, dbias, channels_from(0, count, LANES, HELD), False, LANES)
 
 
-_ANY_LENGTH = {"T": f32, "BLOCK": 256, "LANES": 32, "HELD": 8, "LONG": True}
-channel_norm_f32 = channel_norm_tiles.specialize(**_ANY_LENGTH, RELU=False)
-channel_norm_relu_f32 = channel_norm_tiles.specialize(**_ANY_LENGTH, RELU=True)
-channel_norm_backward_f32 = channel_norm_tiles_backward.specialize(**_ANY_LENGTH, S=f32, RELU=False)
-channel_norm_relu_backward_f32 = channel_norm_tiles_backward.specialize(**_ANY_LENGTH, S=f32, RELU=True)
+_ANY_SHAPE = {"T": f32, "BLOCK": 256, "LANES": 32, "WIDTH": 1, "HELD": 4, "LONG": True}
+channel_norm_f32 = channel_norm_tiles.specialize(**_ANY_SHAPE, RELU=False)
+channel_norm_relu_f32 = channel_norm_tiles.specialize(**_ANY_SHAPE, RELU=True)
+channel_norm_backward_f32 = channel_norm_tiles_backward.specialize(**_ANY_SHAPE, S=f32, RELU=False)

@@ -7,7 +7,7 @@ from typing import Any
 from fourfold import lang as ff
 
 from ..arguments import check_array
-from .blocks import BACKWARD_CHANNELS, FORWARD_CHANNELS, choose_lanes, resident_blocks
+from .blocks import BACKWARD_ELEMENTS, FORWARD_ELEMENTS, choose_lanes, resident_blocks
 from .channel_kernels import channel_norm_tiles, channel_norm_tiles_backward
 from .gradients import clear, gradient_outputs, sum_parts
 from .parameters import affine, check_axes, computed, epsilon
@@ -47,8 +47,8 @@ def _forward(op: str, relu: bool, x: Any, weight: Any, bias: Any, eps: float, ou
     # Not in place, as threads past the end read what others write.
     result = call.output(x.shape, x.dtype)
     if x.size:
-        _, lanes, *_ = layout = choose_lanes(call.device, x.shape[1], FORWARD_CHANNELS)
-        tiles = -(-x.shape[0] * x.shape[2] // lanes)
+        _, lanes, width, *_ = layout = choose_lanes(call.device, *x.shape[1:], FORWARD_ELEMENTS)
+        tiles = -(-x.shape[0] * x.shape[2] // (lanes * width))
         channel_norm_tiles(x, *vectors, result, eps, *layout, relu, *flags, blocks=tiles)
     return call.finish()
 
@@ -63,8 +63,8 @@ def _backward(op: str, relu: bool, dy: Any, x: Any, weight: Any, bias: Any, eps:
     if not x.size:
         clear(dweight, dbias)
         return call.finish()
-    block, lanes, _, is_long = layout = choose_lanes(call.device, x.shape[1], BACKWARD_CHANNELS)
-    blocks = resident_blocks(block, -(-x.shape[0] * x.shape[2] // lanes))
+    block, lanes, width, _, is_long = layout = choose_lanes(call.device, *x.shape[1:], BACKWARD_ELEMENTS)
+    blocks = resident_blocks(block, -(-x.shape[0] * x.shape[2] // (lanes * width)))
     parts = call.empty((2, blocks, x.shape[1], lanes), computed(x))
     if is_long:
         clear(parts)

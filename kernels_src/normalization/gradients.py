@@ -9,6 +9,7 @@ from fourfold import lang as ff
 from ..reductions.totals import add
 
 SUM = ff.reduction(add, commutative=True, name="sum_parts")
+sum_parts_f32 = SUM.kernel(ff.f32)
 
 
 def each_gradient(op: str, dy: Any, count: int) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ __all__ = ["group_norm", "group_norm_nhwc"]
 T = TypeVar("T", bound=float)
 S = TypeVar("S", bound=float)
 POOL_BLOCK = 32
+_RUN = 4
 
 
 @ff.kernel(block="BLOCK")
@@ -30,18 +31,19 @@ def group_norm_rows(
     positions: int,
     eps: T,
     BLOCK: Const[int],
+    RUN: Const[int] = 1,
     WEIGHTED: Const[bool] = True,
     BIASED: Const[bool] = True,
 ) -> None:
     """Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 
-    Launch a block for each row.
+    RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
     """
     row = ff.block_id()
     centre, offset, scale = row_statistics(x, None, row, eps, BLOCK, True)
     first_channel = row % groups * (x.shape[1] // positions)
     for col in range(ff.thread_id(), x.shape[1], BLOCK):
-        channel = first_channel + i32(u32(col) // u32(positions))
+        channel = first_channel + i32(u32(col // RUN) // u32(max(positions // RUN, 1)))
         value = (x[row, col] - centre - offset) * scale
         if WEIGHTED:
             value *= weight[channel]
@@ -110,11 +112,12 @@ def _group_norm(
     block, is_long = choose_block(call.device, x.size // rows)
     if not is_long and (not last or positions == 1):
         arrays = x.reshape(rows, -1), *vectors, result.reshape(rows, -1)
-        group_norm_rows(*arrays, groups, positions, eps, block, *flags, blocks=rows)
+        run = 1 if positions % _RUN else _RUN
+        group_norm_rows(*arrays, groups, positions, eps, block, run, *flags, blocks=rows)
     else:
         x = as_planes(x, last)
-        arrays = x, *_group_moments(call, x, groups, 1 if last else 2), *vectors, result.reshape(x.shape)
-        standardise_planes(*arrays, eps, last, True, True, *flags, threads=x.shape)
+        planes = x, *_group_moments(call, x, groups, 1 if last else 2), *vectors, result.reshape(x.shape)
+        standardise_planes(*planes, eps, last, True, True, *flags, threads=x.shape)
     return call.finish()
 
 

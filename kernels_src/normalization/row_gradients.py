@@ -1,4 +1,7 @@
-"""The backward kernel of every norm of rows. It reads each array once, and finds the statistics again."""
+"""The backward kernel of every norm of rows. It reads each array once, and finds the statistics again.
+
+A thread takes RUNS runs of WIDTH columns, which divides a row's length, so each run is one aligned access.
+"""
 
 from __future__ import annotations
 
@@ -14,74 +17,83 @@ S = TypeVar("S", bound=float)
 
 
 @ff.func
-def place(start: int, k: int, cols: int, WIDTH: Const[int]) -> Any:
-    """The column of a thread's element k, and whether it is in the row. Past the end, the last run repeats.
-
-    `start` counts runs of WIDTH, which divides `cols`, so each run is one aligned access with no branch.
-    """
-    run = start + k // WIDTH * ff.block_size() + ff.thread_id()
-    return min(run, cols // WIDTH - 1) * WIDTH + k % WIDTH, run < cols // WIDTH
+def runs_from(start: int, cols: int, RUNS: Const[int], WIDTH: Const[int]) -> Any:
+    """The column of each run, and whether it is in the row. Past the end the last repeats, with no branch."""
+    runs: Any = ()
+    for j in ff.unroll(range(RUNS)):
+        col = start + (j * ff.block_size() + ff.thread_id()) * WIDTH
+        runs = (*runs, (min(col, cols - WIDTH), col < cols))
+    return runs
 
 
 @ff.func
-def fetch(x: Any, residual: Any, row: int, start: int, RUNS: Const[int], WIDTH: Const[int]) -> Any:
-    """A thread's elements of a row, which are zero past its end."""
+def fetch(x: Any, residual: Any, row: int, runs: Any, WIDTH: Const[int]) -> Any:
+    """The elements of each run."""
     values: Any = ()
-    for k in ff.unroll(range(RUNS * WIDTH)):
-        col, is_inside = place(start, k, x.shape[1], WIDTH)
-        value = element(x, residual, row, col)
-        values = (*values, value if is_inside else 0.0)
+    for col, _ in runs:
+        run: Any = ()
+        for k in ff.unroll(range(WIDTH)):
+            run = (*run, element(x, residual, row, col + k))
+        values = (*values, run)
     return values
 
 
 @ff.func
-def put(out: Any, values: Any, row: int, start: int, WIDTH: Const[int], ADD: Const[bool] = False) -> None:
-    """Write a thread's elements of a row, or add them to it."""
-    for j in ff.unroll(range(len(values) // WIDTH)):
-        run = start + j * ff.block_size() + ff.thread_id()
-        if run < out.shape[1] // WIDTH:
-            for k in ff.unroll(range(WIDTH)):
-                if ADD:
-                    out[row, run * WIDTH + k] += values[j * WIDTH + k]
-                else:
-                    out[row, run * WIDTH + k] = values[j * WIDTH + k]
+def sum_inside(values: Any, runs: Any) -> Any:
+    total = 0.0
+    for j in ff.unroll(range(len(runs))):
+        share = sum(values[j])
+        total += share if runs[j][1] else 0.0
+    return total
 
 
 @ff.func
-def put_sums(
-    parts: Any,
-    dweight: Any,
-    dbias: Any,
-    start: int,
-    WIDTH: Const[int],
-    WEIGHTED: Const[bool],
-    BIASED: Const[bool],
-    ADD: Const[bool],
-) -> None:
-    if WEIGHTED:
-        put(parts, dweight, ff.block_id(), start, WIDTH, ADD)
-    if BIASED:
-        put(parts, dbias, ff.grid_size() + ff.block_id(), start, WIDTH, ADD)
+def put_run(parts: Any, row: int, col: int, sums: Any, j: int, WIDTH: Const[int], ADD: Const[bool]) -> None:
+    """Write run j of a thread's sums, or add it."""
+    if ADD:
+        before = fetch(parts, None, row, ((col, True),), WIDTH)[0]
+    for k in ff.unroll(range(WIDTH)):
+        parts[row, col + k] = sums[j, k] + before[k] if ADD else sums[j, k]
 
 
 @ff.func
-def gradient_terms(sums: Any, count: int, eps: Any, CENTRED: Const[bool]) -> Any:
+def put_sums(parts: Any, dweight: Any, dbias: Any, runs: Any, WIDTH: Const[int], ADD: Const[bool]) -> None:
+    for j in ff.unroll(range(len(runs))):
+        col, is_inside = runs[j]
+        if is_inside:
+            if dweight is not None:
+                put_run(parts, ff.block_id(), col, dweight, j, WIDTH, ADD)
+            if dbias is not None:
+                put_run(parts, ff.grid_size() + ff.block_id(), col, dbias, j, WIDTH, ADD)
+
+
+@ff.func
+def add_vectors(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@ff.func
+def gradient_terms(sums: Any, share: Any, eps: Any, CENTRED: Const[bool]) -> Any:
     """The offset, scale, level and slope for which dx = scale * (g - level - slope * (d - offset) * scale).
 
-    `sums` are those of d, d * d, g and g * d over the normalised elements, where d is an element less a
-    centre near their mean, and g is dy * weight.
+    `sums` are a thread's, of d, d * d, g and g * d, where d is an element less a centre near the mean, and g
+    is dy * weight. `share` is 1 / the length of a row.
     """
-    offset = sums[0] / count if CENTRED else 0.0
-    level = sums[2] / count if CENTRED else 0.0
-    scale = ff.rsqrt(max(sums[1] / count - offset * offset, 0.0) + eps)
-    return offset, scale, level, (sums[3] / count - offset * level) * scale
+    # `block_sum` would take barriers for each component.
+    if not CENTRED:
+        squares, products = ff.block_reduce(sums.yw, add_vectors) * share
+        scale = ff.rsqrt(squares + eps)
+        return 0.0, scale, 0.0, products * scale
+    offset, squares, level, products = ff.block_reduce(sums, add_vectors) * share
+    scale = ff.rsqrt(max(squares - offset * offset, 0.0) + eps)
+    return offset, scale, level, (products - offset * level) * scale
 
 
 @ff.func
 def through_gate(dy: Any, gate: Any) -> Any:
     """dy times silu(gate), and times its derivative."""
     sigmoid = 1.0 / (1.0 + ff.exp(-gate))
-    return dy * gate * sigmoid, dy * sigmoid * (1.0 + gate * (1.0 - sigmoid))
+    return dy * (gate * sigmoid), dy * sigmoid * (1.0 + gate * (1.0 - sigmoid))
 
 
 @ff.kernel(block="BLOCK")
@@ -109,82 +121,73 @@ def norm_rows_backward(
     """The gradients of a norm of rows. `other` is the "residual" or the "gate", as OTHER says.
 
     A row's length is a multiple of WIDTH, and at most BLOCK * RUNS * WIDTH unless LONG. weight and bias have
-    G rows; launch any multiple of G blocks. Block b takes every such row from b, and leaves its sums for row
-    b % G of dweight in parts[b], and for dbias in parts[blocks + b]. If LONG, parts must start as zeros.
+    G rows, where G is 1 with no gate; launch any multiple of G blocks. Block b leaves its sums for row b % G
+    of dweight in parts[b], and for dbias in parts[blocks + b]. If LONG, parts must start as zeros.
     """
-    block, cols, count, span = ff.block_id(), x.shape[1], RUNS * WIDTH, RUNS * BLOCK
-    group = block % (weight if WEIGHTED else bias).shape[0] if OTHER == "gate" else 0
-    residual = other if OTHER == "residual" else None
-    # A row that fits in registers makes one pass of each loop, and so its loads are made only once.
-    stop = cols // WIDTH if LONG else 1
-    dweight, dbias = ff.local(S, count), ff.local(S, count)
+    number = type(eps)
+    block, cols, span, gated = ff.block_id(), x.shape[1], BLOCK * RUNS * WIDTH, OTHER == "gate"
+    group = block % (weight if WEIGHTED else bias).shape[0] if gated else 0
+    residual, extra = other if OTHER == "residual" else None, other if gated else dh if DH else dy
+    dweight, dbias = ff.local(number, (RUNS, WIDTH)), ff.local(number, (RUNS, WIDTH))
+    sums_wanted = dweight if WEIGHTED else None, dbias if BIASED else None
+    # A row that fits in registers makes one pass of each loop over `start`, and is loaded only once.
+    stop, share = cols if LONG else 1, 1.0 / number(cols)
     for row in range(block, x.shape[0], ff.grid_size()):
-        xs, dys = fetch(x, residual, row, 0, RUNS, WIDTH), fetch(dy, None, row, 0, RUNS, WIDTH)
-        extras = fetch(dh if DH else other, None, row, 0, RUNS, WIDTH) if DH or OTHER == "gate" else dys
-        centre = S(0)
+        runs = runs_from(0, cols, RUNS, WIDTH)
+        xs, dys = fetch(x, residual, row, runs, WIDTH), fetch(dy, None, row, runs, WIDTH)
+        extras, centre = fetch(extra, None, row, runs, WIDTH), number(0)
         if CENTRED:
-            total = sum(xs)
+            total = sum_inside(xs, runs)
             for start in range(span, stop, span):
-                total += sum(fetch(x, residual, row, start, RUNS, WIDTH))
-            centre = ff.block_sum(total) / cols
-        offsets, squares, levels, slopes = S(0), S(0), S(0), S(0)
+                later = runs_from(start, cols, RUNS, WIDTH)
+                total += sum_inside(fetch(x, residual, row, later, WIDTH), later)
+            centre = ff.block_sum(total) * share
+        sums = ff.vector(number, 4)(0.0, 0.0, 0.0, 0.0)
         for start in range(0, stop, span):
             if LONG:
-                xs, dys = (
-                    fetch(x, residual, row, start, RUNS, WIDTH),
-                    fetch(dy, None, row, start, RUNS, WIDTH),
-                )
-                extras = fetch(other, None, row, start, RUNS, WIDTH) if OTHER == "gate" else extras
-            for k in ff.unroll(range(count)):
-                col, is_inside = place(start, k, cols, WIDTH)
-                d = xs[k] - centre if is_inside else 0.0
-                g = through_gate(dys[k], extras[k])[0] if OTHER == "gate" else dys[k]
-                g *= weight[group, col] if WEIGHTED else 1.0
-                offsets, squares, levels, slopes = offsets + d, squares + d * d, levels + g, slopes + g * d
-        if CENTRED:
-            offsets, squares, levels, slopes = ff.block_sum((offsets, squares, levels, slopes))
-        else:
-            squares, slopes = ff.block_sum((squares, slopes))
-        offset, scale, level, slope = gradient_terms((offsets, squares, levels, slopes), cols, eps, CENTRED)
+                runs = runs_from(start, cols, RUNS, WIDTH)
+                xs, dys = fetch(x, residual, row, runs, WIDTH), fetch(dy, None, row, runs, WIDTH)
+                extras = fetch(extra, None, row, runs, WIDTH)
+            for j in ff.unroll(range(RUNS)):
+                (col, is_inside), with_run = runs[j], sums
+                for k in ff.unroll(range(WIDTH)):
+                    d, g = xs[j][k] - centre, through_gate(dys[j][k], extras[j][k])[0] if gated else dys[j][k]
+                    g *= weight[group, col + k] if WEIGHTED else 1.0
+                    with_run += ff.vector(number, 4)(d, d * d, g, g * d)
+                sums = with_run if is_inside else sums
+        offset, scale, level, slope = gradient_terms(sums, share, eps, CENTRED)
         for start in range(0, stop, span):
             if LONG:
-                xs, dys = (
-                    fetch(x, residual, row, start, RUNS, WIDTH),
-                    fetch(dy, None, row, start, RUNS, WIDTH),
-                )
-                extras = (
-                    fetch(dh if DH else other, None, row, start, RUNS, WIDTH)
-                    if DH or OTHER == "gate"
-                    else dys
-                )
-            dxs, dgates = ff.local(S, count), ff.local(S, count)
-            for k in ff.unroll(range(count)):
-                col, _ = place(start, k, cols, WIDTH)
-                normal, dnormed = (xs[k] - centre - offset) * scale, dys[k]
-                w = weight[group, col] if WEIGHTED else 1.0
-                if OTHER == "gate":
-                    dnormed, dgate = through_gate(dys[k], extras[k])
-                    dgates[k] = dgate * (normal * w + (bias[group, col] if BIASED else 0.0))
-                dxs[k] = scale * (dnormed * w - level - slope * normal) + (extras[k] if DH else 0.0)
-                dweight[k] = dnormed * normal + (0.0 if LONG else dweight[k])
-                dbias[k] = dnormed + (0.0 if LONG else dbias[k])
-            put(dx, dxs, row, start, WIDTH)
-            if OTHER != "none":
-                put(dother, dgates if OTHER == "gate" else dxs, row, start, WIDTH)
+                runs = runs_from(start, cols, RUNS, WIDTH)
+                xs, dys = fetch(x, residual, row, runs, WIDTH), fetch(dy, None, row, runs, WIDTH)
+                extras = fetch(extra, None, row, runs, WIDTH)
+            for j in ff.unroll(range(RUNS)):
+                col, is_inside = runs[j]
+                if is_inside:
+                    for k in ff.unroll(range(WIDTH)):
+                        normal, dnormed = (xs[j][k] - centre - offset) * scale, dys[j][k]
+                        w = weight[group, col + k] if WEIGHTED else 1.0
+                        if gated:
+                            dnormed, dgate = through_gate(dys[j][k], extras[j][k])
+                            shift = bias[group, col + k] if BIASED else 0.0
+                            dother[row, col + k] = dgate * (normal * w + shift)
+                        value = scale * (dnormed * w - level - slope * normal)
+                        dx[row, col + k] = value = value + extras[j][k] if DH else value
+                        if OTHER == "residual":
+                            dother[row, col + k] = value
+                        dweight[j, k] = dnormed * normal if LONG else dweight[j, k] + dnormed * normal
+                        dbias[j, k] = dnormed if LONG else dbias[j, k] + dnormed
             if LONG:
-                put_sums(parts, dweight, dbias, start, WIDTH, WEIGHTED, BIASED, True)
+                put_sums(parts, *sums_wanted, runs, WIDTH, True)
     if not LONG:
-        put_sums(parts, dweight, dbias, 0, WIDTH, WEIGHTED, BIASED, False)
+        put_sums(parts, *sums_wanted, runs_from(0, cols, RUNS, WIDTH), WIDTH, False)
 
 
-_ANY_LENGTH = {"T": f32, "S": f32, "BLOCK": 256, "RUNS": 2, "WIDTH": 4, "LONG": True}
+_ANY_LENGTH = {"T": f32, "S": f32, "BLOCK": 256, "RUNS": 4, "WIDTH": 1, "LONG": True}
 rms_norm_backward_f32 = norm_rows_backward.specialize(**_ANY_LENGTH, CENTRED=False)
 layer_norm_backward_f32 = norm_rows_backward.specialize(**_ANY_LENGTH, CENTRED=True, BIASED=True)
 fused_add_rms_norm_backward_f32 = norm_rows_backward.specialize(
     **_ANY_LENGTH, CENTRED=False, OTHER="residual", DH=True
-)
-fused_add_layer_norm_backward_f32 = norm_rows_backward.specialize(
-    **_ANY_LENGTH, CENTRED=True, OTHER="residual", BIASED=True, DH=True
 )
 rms_norm_gated_backward_f32 = norm_rows_backward.specialize(
     **_ANY_LENGTH, CENTRED=False, OTHER="gate", BIASED=True

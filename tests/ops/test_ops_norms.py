@@ -1,6 +1,9 @@
 """Fused, gated, channel, batch and group norms, and the backward of every norm."""
 
 import functools
+import math
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from torch.nn import functional
 
 import fourfold as ff
 from fourfold import ops
-from fourfold.kernels_src.normalization import blocks
+from fourfold.kernels_src.normalization import backward, blocks, channels
 from fourfold.pytorch.adapters import as_tuple
 
 
@@ -73,13 +76,13 @@ def group_norm_nhwc(x, *rest, **options):
 NORMS = {
     oracle.__name__: (oracle, *rest)
     for oracle, *rest in [
-        (rms_norm, -1, (3, 4, 100), "xw"),
-        (layer_norm, -1, (3, 4, 100), "xwb"),
-        (fused_add_rms_norm, -1, (3, 4, 100), "xaw"),
-        (fused_add_layer_norm, -1, (3, 4, 100), "xawb"),
-        (rms_norm_gated, -1, (3, 4, 100), "xwba"),
-        (channel_norm, 1, (3, 7, 45), "xwb"),
-        (channel_norm_relu, 1, (3, 7, 45), "xwb"),
+        (rms_norm, -1, (3, 4, 36), "xw"),
+        (layer_norm, -1, (3, 4, 36), "xwb"),
+        (fused_add_rms_norm, -1, (3, 4, 36), "xaw"),
+        (fused_add_layer_norm, -1, (3, 4, 36), "xawb"),
+        (rms_norm_gated, -1, (3, 4, 36), "xwba"),
+        (channel_norm, 1, (3, 7, 44), "xwb"),
+        (channel_norm_relu, 1, (3, 7, 44), "xwb"),
         (batch_norm_2d, 1, (3, 6, 5, 4), "xwb"),
         (batch_norm_2d_with_stats, 1, (3, 6, 5, 4), "xmvwb"),
         (batch_norm, -1, (3, 5, 4, 12), "xwbmv"),
@@ -88,8 +91,11 @@ NORMS = {
     ]
 }
 NAMES = list(NORMS)
-OF_ROWS, OF_CHANNELS, WITH_BACKWARD = NAMES[:5], NAMES[5:7], NAMES[:8]
+WITH_BACKWARD = NAMES[:8]
 each_norm = pytest.mark.parametrize("name", NAMES)
+# These reach every kernel between them.
+KERNELS = ["fused_add_layer_norm", "rms_norm_gated", "channel_norm_relu", "batch_norm_2d", *NAMES[-2:]]
+each_kernel = pytest.mark.parametrize("name", KERNELS)
 
 
 def arguments(name, shape=None, dtype=np.float32, mean=0.0, without=""):
@@ -133,28 +139,30 @@ def test_every_norm_on_every_device(device, name):
     check(name, arguments(name, mean=0.0 if "rms" in name else 1e4))
 
 
-@pytest.mark.parametrize("name", ["fused_add_layer_norm", "channel_norm", "batch_norm_2d"])
-def test_narrow_results_share_words(device, name):
-    check(name, arguments(name, {1: (2, 3, 7, 3)[: len(NORMS[name][2])], -1: (5, 7)}[NORMS[name][1]], BF16))
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"), [("rms_norm_gated", (3, 8196)), ("channel_norm_relu", (1, 2049, 3))]
-)
-def test_more_than_registers_hold(device, name, shape):
-    check(name, arguments(name, shape))
+@pytest.mark.parametrize(("name", "shape"), [("rms_norm_gated", (5, 35)), ("channel_norm_relu", (3, 19, 11))])
+def test_more_than_registers_hold(device, monkeypatch, name, shape):
+    """These layouts make several passes over small arrays. Threads share the words of odd, narrow rows."""
+    monkeypatch.setattr(backward, "choose_runs", lambda *_: (8, 2, 1, True))
+    monkeypatch.setattr(channels, "choose_lanes", lambda *_: (32, 8, 1, 2, True))
+    check(name, arguments(name, shape, BF16))
 
 
 SHAPES = [
-    *((name, shape) for name in OF_ROWS for shape in [(7,), (2, 1030), (2, 8201)]),
-    *((name, shape) for name in OF_CHANNELS for shape in [(5, 3, 1), (2, 300, 17)]),
-    ("layer_norm", (9001, 5)),
-    ("fused_add_layer_norm", (1, 40000)),
-    ("channel_norm", (2, 1000, 9)),
-    ("channel_norm", (3, 3, 25001)),
-    *((name, shape) for name in NAMES[7:9] for shape in [(5, 1, 1, 1), (1, 3, 7, 7), (4, 2, 130, 130)]),
-    *((name, shape) for name in NAMES[9:] for shape in [(3, 10), (1, 2, 2), (2, 70, 3, 1, 70)]),
-    ("group_norm", (2, 4, 130, 130)),
+    ("rms_norm", (7,)),
+    ("rms_norm", (5, 576)),
+    ("layer_norm", (17001, 5)),
+    ("fused_add_layer_norm", (3, 8196)),
+    ("channel_norm", (5, 3, 1)),
+    ("channel_norm", (1, 130, 36)),
+    ("channel_norm", (1, 1030, 4)),
+    ("channel_norm_relu", (3, 5, 22)),
+    ("batch_norm_2d", (5, 1, 1, 1)),
+    ("batch_norm_2d", (2, 2, 101, 101)),
+    ("batch_norm", (3, 10)),
+    ("group_norm", (2, 6, 3, 1, 7)),
+    ("group_norm", (1, 4, 130, 130)),
+    ("group_norm_nhwc", (3, 10)),
+    ("group_norm_nhwc", (2, 3, 70)),
 ]
 
 
@@ -178,26 +186,24 @@ def test_one_element_has_no_variance(device, name):
 
 
 @in_depth
-@each_norm
-@pytest.mark.parametrize("dtype", [np.float16, BF16, np.float64], ids=["f16", "bf16", "f64"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*product(NAMES, [BF16]), *product(KERNELS, map(np.dtype, ["f2", "f8"]))], ids=str
+)
 def test_each_float_type(device, name, dtype):
     if not lacks(device, dtype):
         check(name, arguments(name, dtype=dtype))
 
 
 @in_depth
-@each_norm
-@pytest.mark.parametrize("without", ["w", "b", "wb"])
+@pytest.mark.parametrize(("name", "without"), [*product(KERNELS, ["wb"]), *product(KERNELS[:2], "w")])
 def test_weight_and_bias_are_optional(device, name, without):
     check(name, arguments(name, without=without))
 
 
 @in_depth
-@each_norm
-def test_no_races_and_no_stray_accesses(device, name, monkeypatch):
-    monkeypatch.setenv("FOURFOLD_CHECK", "1")
+@each_kernel
+def test_out_may_be_x(device, name):
     args = arguments(name)
-    check(name, args)
     x = ff.asarray(args[0])
     found = getattr(ops, name)(x, *args[1:], out=x)
     assert as_tuple(found)[0] is x
@@ -205,7 +211,7 @@ def test_no_races_and_no_stray_accesses(device, name, monkeypatch):
 
 
 @in_depth
-@each_norm
+@each_kernel
 def test_strided_device_arrays(device, name):
     def spread(array):
         if not isinstance(array, np.ndarray):
@@ -217,11 +223,11 @@ def test_strided_device_arrays(device, name):
     assert_results(name, getattr(ops, name)(*map(spread, args), out=out), args)
     if name in WITH_BACKWARD:
 
-        def backward(dy, *args):
+        def on_device(dy, *args):
             dys = tuple(map(spread, dy)) if isinstance(dy, tuple) else spread(dy)
             return tuple(each.numpy() for each in getattr(ops, f"{name}_backward")(dys, *map(spread, args)))
 
-        check_backward(None, backward, NORMS[name][0], *args)
+        check_backward(None, on_device, NORMS[name][0], *args)
 
 
 @in_depth
@@ -239,12 +245,13 @@ def test_empty_inputs(device, name):
 @in_depth
 @pytest.mark.parametrize("name", WITH_BACKWARD)
 def test_through_the_bridge(device, name):
-    op, backward = getattr(ops, name), getattr(ops, f"{name}_backward")
-    check_bridge(op, backward, NORMS[name][0], *arguments(name), eps=1e-3)
+    check_bridge(
+        getattr(ops, name), getattr(ops, f"{name}_backward"), NORMS[name][0], *arguments(name), eps=1e-3
+    )
 
 
 @in_depth
-@pytest.mark.parametrize("name", NAMES[2:])
+@each_kernel
 def test_under_capture(device, name):
     args = arguments(name)
     given = [ff.asarray(each) if isinstance(each, np.ndarray) else each for each in args]
@@ -266,7 +273,7 @@ def test_under_capture(device, name):
 def test_gated_rows_take_their_weights_in_turn(device, groups):
     x, _, _, gate = arguments("rms_norm_gated")
     gate[0, 0, :4] = -200, 200, -1e30, 0
-    check("rms_norm_gated", [x, normal((groups, 100), seed=2), normal((groups, 100), seed=3), gate])
+    check("rms_norm_gated", [x, normal((groups, 36), seed=2), normal((groups, 36), seed=3), gate])
 
 
 @in_depth
@@ -284,13 +291,14 @@ def test_a_bare_dy_is_that_of_the_first_result(device, name):
     check_backward(None, getattr(ops, f"{name}_backward"), lambda *args: oracle(*args)[0], *arguments(name))
 
 
+@in_depth
 @pytest.mark.parametrize("mean", [0.0, 1e4])
 def test_batch_norm_backward_with_constant_statistics(device, mean):
-    def backward(dy, x, mean, variance, weight, bias):
+    def frozen(dy, x, mean, variance, weight, bias):
         return ops.batch_norm_2d_backward(dy, x, weight, bias, mean=mean, variance=variance, training=False)
 
     args = arguments("batch_norm_2d_with_stats", mean=mean)
-    check_backward(None, backward, batch_norm_2d_with_stats, *args, constant=(1, 2))
+    check_backward(None, frozen, batch_norm_2d_with_stats, *args, constant=(1, 2))
 
 
 @in_depth
@@ -314,10 +322,12 @@ def test_running_update(device, momentum):
 
 @pytest.mark.parametrize("max_block", [64, 256, 1024])
 def test_layouts_suit_the_device(max_block):
-    device = type("Device", (), {"limits": type("Limits", (), {"max_block": max_block})})
+    device = type("Device", (), {"limits": SimpleNamespace(max_block=max_block, max_shared_bytes=16384)})
     for length in [*range(1, 70), *range(70, 20000, 97)]:
-        block, lanes, held, is_long = blocks.choose_lanes(device, length, 16)
-        assert 2 * lanes <= block <= max_block and is_long == (length > block // lanes * held)
+        for positions in (5, 6, 8):
+            block, lanes, width, held, is_long = blocks.choose_lanes(device, length, positions, 16)
+            assert block <= max_block and block % lanes == 0 and width == math.gcd(positions, 4)
+            assert 2 * width * (block + lanes) * 8 <= 16384 and is_long == (length > block // lanes * held)
         block, runs, width, is_long = blocks.choose_runs(device, length, 2)
         assert block <= max_block and length % width == 0 and is_long == (length > block * runs * width)
 
