@@ -18,6 +18,7 @@ from . import (
     int4,
     matmul,
     normalization,
+    norms,
     overhead,
     random,
     recurrent,
@@ -31,6 +32,7 @@ _ARRAY_FAMILIES = (elementwise, reductions, shapes, indexing, sorting, fft, rand
 CASES = [
     *inplace.CASES,
     *normalization.CASES,
+    *norms.CASES,
     *activations.CASES,
     *int4.CASES,
     *matmul.CASES,
