@@ -78,11 +78,13 @@ def convolve_channels(
                 for lane in ff.unroll(range(PATCH[2])):
                     totals[i, j, lane] += w[down, across, first + lane] * values[lane]
     for i in ff.unroll(range(PATCH[0])):
-        if top + i < plane_of(out, CHANNELS_LAST)[0]:
-            for k in ff.unroll(range(PATCH[1] * PATCH[2])):
-                j, lane = k // PATCH[2], k % PATCH[2]
-                total = totals[i, j, lane] + bias[first + lane] if BIASED else totals[i, j, lane]
-                out[laid((image, first + lane, top + i, left + j), CHANNELS_LAST)] = total
+        row = top + i
+        if row < plane_of(out, CHANNELS_LAST)[0]:
+            for j in ff.unroll(range(PATCH[1])):
+                col = left + j
+                for lane in ff.unroll(range(PATCH[2])):
+                    total = totals[i, j, lane] + bias[first + lane] if BIASED else totals[i, j, lane]
+                    out[laid((image, first + lane, row, col), CHANNELS_LAST)] = total
 
 
 def launch_depthwise(
@@ -131,7 +133,7 @@ def correlate_channels(
     tap_row, tap_col = ff.global_id(1) * TAPS[0], ff.global_id(2) * TAPS[1]
     bands, cols = max(dy.shape[1] // ROWS, 1), max(dy.shape[2], 1)
     steps = len(dy) * bands * cols
-    stretch = max((steps - 1) // len(parts) + 1, 0)
+    stretch = max(steps - 1, 0) // max(len(parts), 1) + 1
     totals = ff.local(parts.dtype, (TAPS[0], TAPS[1], LANES))
     for step in range(part * stretch, min((part + 1) * stretch, steps)):
         line, col = divmod(step, cols)

@@ -93,8 +93,3 @@ def count_parts(device: Any, blocks: float, steps: int, most_steps: int) -> int:
     at_once = max(1, int(multiprocessors / blocks))
     waves = -(-steps // (most_steps * at_once))
     return max(1, min(waves * at_once, steps // _LEAST_STEPS))
-
-
-def vector_length(device: Any, itemsize: int, channels: int) -> int:
-    """The channels that a GPU can load at once without running into the next pixel."""
-    return 16 // itemsize if device.kind == "gpu" and channels * itemsize % 16 == 0 else 1

@@ -78,6 +78,7 @@ def convolve_deformed(
     DEPTH: Const[int],
     THREADS: Const[int],
     BIASED: Const[bool],
+    UNROLLED: Const[bool] = True,
 ) -> None:
     """The arrays of `deformable_conv2d_nhwc`. Launch (out's pixels / PIXELS, filters / FILTERS) blocks."""
     image, row, col = unravel(ff.block_id(0) * PIXELS + tile.rows(PIXELS), out)
@@ -91,7 +92,7 @@ def convolve_deformed(
         above, down = _moved(top, tile.gather(offsets, (image, row, col, 2 * tap)))
         before, across = _moved(left, tile.gather(offsets, (image, row, col, 2 * tap + 1)))
         samples = 0.0
-        for corner in ff.unroll(range(4)):
+        for corner in ff.unroll(range(4)) if UNROLLED else range(4):
             share = (down if corner // 2 else 1 - down) * (across if corner % 2 else 1 - across)
             place = image, above + corner // 2, before + corner % 2, start + tile.cols(DEPTH)
             samples += share * tile.gather(x, place)
@@ -102,6 +103,7 @@ def convolve_deformed(
     tile.scatter(out, (image, row, col, filters), acc)
 
 
-_PORTABLE: dict[str, Any] = {"T": f32, "FILTERS": 32, "DEPTH": 8, "THREADS": 128}
-conv3d_f32 = convolve_volumes.specialize(BOX=(4, 4, 4), PACKED=False, STRIDED=True, **_PORTABLE)
-deformable_conv2d_f32 = convolve_deformed.specialize(PIXELS=32, BIASED=True, **_PORTABLE)
+_PORTABLE: dict[str, Any] = {"T": f32, "FILTERS": 32, "DEPTH": 16, "THREADS": 32}
+conv3d_f32 = convolve_volumes.specialize(BOX=(2, 4, 4), PACKED=False, STRIDED=True, **_PORTABLE)
+# With its corners unrolled, it has more branches than a browser's software renderer can compile.
+deformable_conv2d_f32 = convolve_deformed.specialize(PIXELS=32, BIASED=True, UNROLLED=False, **_PORTABLE)

@@ -16,21 +16,14 @@ from .depthwise import depthwise_gradient
 from .geometry import Axis
 from .implicit_gemm import in_box, unravel
 from .launches import dense, fold
-from .tiling import choose_box, choose_gradient_tiling, copies_boxes, count_parts, vector_length, wants_dense
+from .tiling import choose_box, choose_gradient_tiling, copies_boxes, count_parts, wants_dense
 
 T = TypeVar("T", bound=float)
 Total = TypeVar("Total", bound=float)
 # The sums that a thread keeps going at once over the parts.
 _STRANDS = 8
 # With fewer channels, a tile of one tap would be mostly padding.
-_LEAST_BOXED = 32
-
-
-@ff.func
-def _packed(index: Any, channels: int, RUN: Const[int]) -> Any:
-    """`divmod(index, channels)`, written so that runs of RUN, which divides them, are seen to be vectors."""
-    tap, run = divmod(index // RUN, max(channels // RUN, 1))
-    return tap, run * RUN + index % RUN
+_LEAST_CHANNELS = 32
 
 
 @ff.kernel(block="THREADS")
@@ -48,19 +41,20 @@ def correlate(
     FILTERS: Const[int],
     DEPTH: Const[int],
     THREADS: Const[int],
-    BOX: Const[Any],
-    RUN: Const[int],
+    PACKED: Const[bool] = False,
+    BOX: Const[Any] = (),
 ) -> None:
     """parts[i] (rows, columns, channels, groups, filters) is the gradient from the ith stretch of pixels.
 
-    x and dy are (batch, height, width, groups, channels). Launch (len(parts), groups, taps * channels / ROWS,
-    filters / FILTERS) blocks. RUN divides the channels. With a BOX, a block has only one tap's channels, x is
-    folded as for `convolve_boxes`, and pixels come in boxes that a copy engine can fetch and pad.
+    x and dy are (batch, height, width, groups, channels). A block takes ROWS channels of one tap, or if
+    PACKED those of several. Launch (len(parts), groups, enough for the taps, filters / FILTERS) blocks.
+    With a BOX, x is folded as for `convolve_boxes`, a group's channels are a multiple of 8, and pixels come
+    in boxes that a copy engine can fetch and pad.
     """
     part, group, first = ff.block_id(0), ff.block_id(1), ff.block_id(3) * FILTERS
     channels, width = max(parts.shape[3], 1), max(parts.shape[2], 1)
-    if not BOX:
-        tap, channel = _packed(ff.block_id(2) * ROWS + tile.cols(ROWS), channels, RUN)
+    if PACKED:
+        tap, channel = divmod(ff.block_id(2) * ROWS + tile.cols(ROWS), channels)
     else:
         tap, chunk = divmod(ff.block_id(2), (channels - 1) // ROWS + 1)
         channel = chunk * ROWS + tile.cols(ROWS)
@@ -68,12 +62,12 @@ def correlate(
     if BOX:
         (rows, row_phase), (cols, col_phase) = divmod(down, stride_y), divmod(across, stride_x)
         # Seen to be aligned. Channels past the group's are another's, and give rows that are not stored.
-        channel += (col_phase * parts.shape[4] + group) * (channels // RUN) * RUN
+        channel += (col_phase * parts.shape[4] + group) * (channels // 8) * 8
         bands, strips = max((dy.shape[1] - 1) // BOX[1] + 1, 1), max((dy.shape[2] - 1) // BOX[2] + 1, 1)
         steps = (len(dy) + BOX[0] - 1) // BOX[0] * bands * strips
     else:
         steps = (len(dy) * dy.shape[1] * dy.shape[2] + DEPTH - 1) // DEPTH
-    stretch = max((steps - 1) // len(parts) + 1, 0)
+    stretch = max(steps - 1, 0) // max(len(parts), 1) + 1
     acc = 0.0
     for step in range(part * stretch, min((part + 1) * stretch, steps)):
         if BOX:
@@ -84,7 +78,7 @@ def correlate(
             image, row, col = unravel(step * DEPTH + tile.rows(DEPTH), dy)
             pixels = tile.gather(x, (image, row * stride_y + down, col * stride_x + across, group, channel))
         acc = tile.dot(pixels.T, tile.gather(dy, (image, row, col, group, first + tile.cols(FILTERS))), acc)
-    if not BOX:
+    if PACKED:
         own_tap, own_channel = divmod(ff.block_id(2) * ROWS + tile.rows(ROWS), channels)
     else:
         own_tap, own_channel = tap, chunk * ROWS + tile.rows(ROWS)
@@ -105,9 +99,8 @@ def add_parts(parts: Array[Total], out: Array[T]) -> None:
     out[place] = total
 
 
-weight_gradient_f32 = correlate.specialize(
-    T=f32, Total=f32, ROWS=64, FILTERS=32, DEPTH=8, THREADS=128, BOX=(), RUN=1
-)
+# With few threads the loads stay in loops. A browser's software renderer can't compile them in a row.
+weight_gradient_f32 = correlate.specialize(T=f32, Total=f32, ROWS=32, FILTERS=32, DEPTH=16, THREADS=32)
 add_parts_f32 = add_parts.specialize(T=f32, Total=f32)
 
 
@@ -134,21 +127,21 @@ def _parts(
     device, itemsize, taps, channels = x.device, x.dtype.itemsize, shape[0] * shape[1], shape[2]
     groups, (_, stride, padding, dilation, _) = x.shape[3] // channels, zip(*axes, strict=True)
     filters, extents = shape[3] // groups, (len(dy), axes[0].outputs, axes[1].outputs)
-    is_boxed = copies_boxes(device, itemsize, math.gcd(channels, filters)) and channels >= _LEAST_BOXED
+    packed = channels < _LEAST_CHANNELS
+    is_boxed = copies_boxes(device, itemsize, math.gcd(channels, filters)) and not packed
     is_boxed &= x.shape[1] % stride[0] == x.shape[2] % stride[1] == 0
-    tiling = choose_gradient_tiling(device, itemsize, channels if is_boxed else taps * channels, filters)
+    tiling = choose_gradient_tiling(device, itemsize, taps * channels if packed else channels, filters)
     box: tuple[int, ...] = ()
     if is_boxed:
         box, counts = choose_box(extents, tiling.depth)
-        x, steps, down = fold(x, stride), math.prod(counts), taps * -(-channels // tiling.pixels)
+        x, steps = fold(x, stride), math.prod(counts)
     else:
-        x = x.reshape(*x.shape[:3], groups, channels)
-        steps, down = -(-math.prod(extents) // tiling.depth), -(-taps * channels // tiling.pixels)
+        x, steps = x.reshape(*x.shape[:3], groups, channels), -(-math.prod(extents) // tiling.depth)
+    down = -(-taps * channels // tiling.pixels) if packed else taps * -(-channels // tiling.pixels)
     blocks = groups, down, -(-filters // tiling.filters)
     # A block that the copy engine feeds has a multiprocessor to itself.
     count = count_parts(device, math.prod(blocks) / (1 if is_boxed else 2), steps, 256)
     parts = ff.empty((count, *shape), dtype, device)
     arrays = x, dy.reshape(*extents, groups, filters), parts.reshape(count, *shape[:3], groups, filters)
-    run = vector_length(device, itemsize, channels)
-    correlate(*arrays, *stride, *padding, *dilation, *tiling, box, run, blocks=(count, *blocks))
+    correlate(*arrays, *stride, *padding, *dilation, *tiling, packed, box, blocks=(count, *blocks))
     return parts

@@ -6,7 +6,7 @@ from ops_support import BF16, FLOATS, assert_close, exact, in_depth, lacks, norm
 
 import fourfold as ff
 from fourfold import ops
-from fourfold.kernels_src.convolution import backward, launches, weight_gradient
+from fourfold.kernels_src.convolution import backward, launches, variants, weight_gradient
 from fourfold.kernels_src.convolution import depthwise as direct
 
 torch = pytest.importorskip("torch")
@@ -56,8 +56,8 @@ def check(op, reference, *args):
 
 
 def test_gradients_with_channels_last(device):
-    for options in (1, 1), ((3, 2), (0, 2), (3, 2)):
-        check_backward(*PIXELS, *arrays((3, 11, 13, 5), (3, 3, 5, 7), None), *options)
+    check_backward(*PIXELS, *arrays((3, 11, 13, 5), (3, 3, 5, 7), None), 1, 1)
+    check_backward(*PIXELS, *arrays((2, 11, 7, 35), (3, 3, 35, 7), None), (3, 2), (0, 2), (3, 2))
 
 
 @other_floats
@@ -93,16 +93,15 @@ def test_gradients_of_each_geometry(device, trio, shapes, options):
 
 @in_depth
 def test_gradients_as_a_gpu_takes_them(device, monkeypatch):
-    """Boxes of pixels, copies with channels last, patches, vectors of channels, and sums in many parts."""
+    """Boxes of pixels, copies with channels last, patches, and sums in many parts."""
     for module in launches, weight_gradient:
-        monkeypatch.setattr(module, "copies_boxes", lambda _, size, channels: channels % 4 == 0)
+        monkeypatch.setattr(module, "copies_boxes", lambda _, size, channels: channels % 8 == 0)
     for module in launches, weight_gradient, backward:
         monkeypatch.setattr(module, "wants_dense", lambda _: True)
     for module in direct, weight_gradient:
         monkeypatch.setattr(module, "count_parts", lambda *_: 11)
     monkeypatch.setattr(direct, "takes_patches", lambda _: True)
-    monkeypatch.setattr(weight_gradient, "vector_length", lambda *_: 4)
-    check_backward(*PIXELS, *arrays((2, 9, 6, 72), (2, 2, 36, 20), None), (3, 2), 1, (3, 1), 2)
+    check_backward(*PIXELS, *arrays((2, 9, 6, 80), (2, 2, 40, 16), None), (3, 2), 1, (3, 1), 2)
     check_backward(*PLANES, *arrays((2, 12, 5, 6), (5, 12, 3, 2), None), 1, 1)
     check_backward(*PLANES, *arrays((2, 4, 7, 5), (4, 1, 2, 2), None), 1, 1, 4)
     x, w = arrays((2, 5, 3, 8), (2, 1, 8, 1))
@@ -208,6 +207,16 @@ def test_deformable(device):
     x, w, offsets, bias = arrays((2, 9, 7, 35), (3, 2, 35, 5), (2, 5, 4, 12), (5,))
     offsets[0, 0], offsets[0, 1], offsets[0, 2, :2], offsets[0, 2, 2:] = 0, 1, 1e12, -1e12
     check(ops.deformable_conv2d_nhwc, deformed, x, w, offsets * 2, bias, 2, 1)
+
+
+@in_depth
+def test_the_exported_deformable_kernel(device):
+    def launch(x, w, offsets, bias, *_):
+        out = np.zeros((1, 3, 4, 5), np.float32)
+        variants.deformable_conv2d_f32(x, w, bias, offsets, out, (1, 1), (0, 0), (1, 1), blocks=(1, 1))
+        return out
+
+    check(launch, deformed, *arrays((1, 4, 5, 3), (2, 2, 3, 5), (1, 3, 4, 8), (5,)), 1, 0)
 
 
 @other_floats
