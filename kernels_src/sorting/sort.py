@@ -72,15 +72,17 @@ def sort_bits(
     out: Rows | None,
     out_indices: Rows | None,
     indices: Rows | None = None,
+    bits: int = 32,
 ) -> None:
-    """`indices` move with the elements, in place of their columns.
+    """`indices` move with the elements, in place of their columns. Keys differ only in their lowest `bits`.
 
     If a row fits one tile, the results may be narrower than `x`, and take the first of each sorted row.
     """
     rows, cols = x.shape
     tile = block, items, _ = radix_tile(call.device, cols)
     if cols > block * items:
-        _sort_long_rows(call, x, order, out, out_indices, indices, tile)
+        passes = min(x.dtype.itemsize, max(1, -(-bits // DIGIT_BITS)))
+        _sort_long_rows(call, x, order, out, out_indices, indices, tile, passes)
         return
     pairs = out_indices is not None
     # Scratch stands in for what is left out. Giving it the usual shape spares a compilation.
@@ -106,9 +108,10 @@ def _sort_long_rows(
     out_indices: Rows | None,
     indices: Rows | None,
     tile: tuple[int, int, bool],
+    passes: int,
 ) -> None:
     """Count, scan and scatter for each digit, so that no block waits for another."""
-    (rows, cols), (block, items, _), passes = x.shape, tile, x.dtype.itemsize
+    (rows, cols), (block, items, _) = x.shape, tile
     tiles, pairs = -(-cols // (block * items)), out_indices is not None
     counts, starts = call.empty((rows, tiles, DIGITS), ff.i32), call.empty((rows, tiles + 1, DIGITS), ff.i32)
     # Passes write to each of two arrays in turn, and the last to the first of them.
