@@ -127,7 +127,7 @@ _FAMILIES = {
 }
 _MODULE_OF = {name: module for module, names in _FAMILIES.items() for name in names}
 # Families whose ops keep a prefix, as in `ops.fft.rfft`. Each is a module beside this one.
-_NAMESPACES: tuple[str, ...] = ("fft", "linalg", "random", "special")
+_NAMESPACES: tuple[str, ...] = ("fft", "linalg", "random", "sparse", "special")
 
 if TYPE_CHECKING:
     from ..kernels_src.activations.arithmetic import *  # noqa: F403
@@ -192,6 +192,7 @@ if TYPE_CHECKING:
     from . import fft as fft
     from . import linalg as linalg
     from . import random as random
+    from . import sparse as sparse
     from . import special as special
 else:
     __all__ = sorted([*_MODULE_OF, *_NAMESPACES])
