@@ -77,7 +77,7 @@ def _expected(layer: _Layer, dy: NDArray[Any], x: NDArray[Any], weight: NDArray[
         matrix = (np.diag(weight[tap][0]) if is_depthwise else weight[tap]).astype(np.float64)
         y += last[read] @ matrix
         dx[read] += last_dy @ matrix.T
-        products = np.tensordot(some[read], some_dy, [range(layer.rank + 1)] * 2)
+        products = np.tensordot(some[read], some_dy, (range(layer.rank + 1), range(layer.rank + 1)))
         dw.append(products.diagonal()[None] if is_depthwise else products)
     inside = slice(None), *(slice(margin, margin + extent) for extent in layer.pixels[1:])
     return [y, dx[inside], np.reshape(dw, weight[..., _CHECKED, _CHECKED].shape)]
