@@ -141,7 +141,7 @@ def _layer(bench: Bench, layer: _Layer) -> Iterator[Row]:
 def _layers(bench: Bench) -> Iterator[Row]:
     """Only CUDA, with its matrix units, gets them all."""
     if (bench.device.backend, bench.device.kind) != ("cuda", "gpu"):
-        side = max(4, math.isqrt(bench.scale.elements) // 64)
+        side = max(16, math.isqrt(bench.scale.elements) // 64)
         yield from _layer(bench, _Layer((2, side, side), side, side, 3))
         return
     rows = []
