@@ -87,6 +87,8 @@ def _rewrite_above(expr: ir.Expr, finished: tuple[ir.Expr, ...], rule: ExprMap) 
 class _Lowering:
     def __init__(self, kernel: ir.Kernel, target: Target) -> None:
         self._kernel, self._target, self.library = kernel, target, Library(kernel)
+        # They keep a CPU's compiler from vectorising, and many in a row stall Chromium's software driver.
+        self._shuns_branches = target.cpu or target.name == "wgsl"
         self._conversions: dict[tuple[Type, Type], str] = {}
 
     def function(self, function: ir.Function) -> ir.Function:
@@ -128,8 +130,7 @@ class _Lowering:
                 return op("sub", 0, first)
             case "abs" if type.kind == "unsigned":
                 return first
-            case "and" | "or" if self._target.cpu and can_speculate(node.args[1]):
-                # A branch would keep the compiler from vectorising.
+            case "and" | "or" if self._shuns_branches and can_speculate(node.args[1]):
                 return op(f"bit{node.op}", *node.args)
             case "bitor" if self._target.architecture >= 80:
                 return _as_packed_pair(*node.args)
