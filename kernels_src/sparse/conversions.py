@@ -86,10 +86,10 @@ def permuted(x: Vector, order: Vector) -> Vector:
     return out
 
 
-def count_flags(flags: Vector) -> tuple[Vector, int]:
-    """The number of flags before each, and in all. `flags` has a spare last element. This waits."""
-    flags[-1:] = 0
-    places = exclusive_scan(flags)
+def places_of(counts: Vector) -> tuple[Vector, int]:
+    """The sum of the counts before each, and of all. `counts` has a spare last element. This waits."""
+    counts[-1:] = 0
+    places = exclusive_scan(counts)
     return places, places[-1].item()
 
 
@@ -118,7 +118,7 @@ def compress(rows: Vector, cols: Vector, data: Vector, shape: tuple[int, int]) -
     order = _sort(permuted(rows, order), shape[0], sorted_rows, order)
     flags = ff.empty(size + 1, i32, device)
     flag_distinct(sorted_rows, cols, order, flags, threads=size)
-    places, count = count_flags(flags)
+    places, count = places_of(flags)
     indptr = pointers_of(sorted_rows, shape[0])
     del flags, sorted_rows
     if count == size:
@@ -135,7 +135,7 @@ def compress_dense(x: ff.DeviceArray, threshold: float) -> Compressed:
     (rows, cols), device = x.shape, x.device
     flags = ff.empty(x.size + 1, i32, device)
     flag_kept(x, flags, threshold, threads=x.shape)
-    places, count = count_flags(flags)
+    places, count = places_of(flags)
     indices, data = ff.empty(count, i32, device), ff.empty(count, x.dtype, device)
     list_kept(x, places, indices, data, threads=x.shape)
     indptr = places[::cols].copy() if cols else ff.zeros(rows + 1, i32, device)

@@ -28,7 +28,7 @@ def _zeros(x: Array[T], RUN: Const[int]) -> Any:
 
 @ff.func
 def _load_terms(x: Array[T], col: i32, first: i32, end: i32, indices: Any, data: Any, RUN: Const[int]) -> Any:
-    """Loads past the end repeat the last entry, so that no branch keeps them from being in flight together."""
+    """Loads past the end repeat the last entry, so that with no branch they are all in flight at once."""
     terms: Any = ()
     for k in ff.unroll(range(DENSE_LOADS)):
         entry = min(first + k, end - 1)

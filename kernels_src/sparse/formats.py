@@ -224,7 +224,7 @@ class CompressedArray(SparseArray):
 class csr_array(CompressedArray):
     """Compressed rows. Entries are sorted as it is made, and duplicates are summed.
 
-    `matrix` is a dense or sparse matrix; or, with a `shape`, `(data, indices, indptr)` or `(data, (row, col))`.
+    `matrix` is dense or sparse; or, with a `shape`, `(data, indices, indptr)` or `(data, (row, col))`.
     """
 
     format, _direction = "csr", 1

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fourfold import lang as ff
 from fourfold.lang import Array, f32, i32
 
-from .conversions import Compressed, count_flags, permuted
+from .conversions import Compressed, places_of, permuted
 from .formats import as_csr, check_alike, check_sparse, csc_array, csr_array
 from .pattern import Pattern, lower_bound, row_of
 
@@ -145,7 +145,7 @@ def _match(a: csr_array, b: csr_array) -> tuple[ff.DeviceArray, ff.DeviceArray]:
 
 def _intersection(a: csr_array, b: csr_array, divides: bool) -> Compressed:
     ranks, flags = _match(a, b)
-    matches, size = count_flags(flags)
+    matches, size = places_of(flags)
     indices, data = ff.empty(size, i32, a.device), ff.empty(size, a.dtype, a.device)
     intersect_entries(a.indices, a.data, b.data, ranks, matches, indices, data, divides, threads=a.nnz)
     return Pattern(permuted(matches, a.indptr), indices, a.shape[1]), data
@@ -153,7 +153,7 @@ def _intersection(a: csr_array, b: csr_array, divides: bool) -> Compressed:
 
 def _union(a: csr_array, b: csr_array, sign: float) -> Compressed:
     ranks, flags = _match(a, b)
-    matches, common = count_flags(flags)
+    matches, common = places_of(flags)
     size, indptr = a.nnz + b.nnz - common, ff.empty(a.shape[0] + 1, i32, a.device)
     indices, data = ff.empty(size, i32, a.device), ff.empty(size, a.dtype, a.device)
     unite_entries(a.indices, a.data, b.data, ranks, matches, indices, data, sign, threads=a.nnz)

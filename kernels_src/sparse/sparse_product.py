@@ -1,4 +1,4 @@
-"""CSR times CSR: list every product of two entries, sort them, and sum those of one element.
+"""CSR times CSR. Unless all rows are short: list every product, sort them, and sum those of one element.
 
 So the work is even whatever the rows are like. Rows go in batches, which bounds the memory.
 """
@@ -16,6 +16,7 @@ from ..shapes.joining import concatenate
 from .conversions import Compressed, compress
 from .formats import as_csr, check_alike, check_sparse, csr_array
 from .pattern import Pattern, lower_bound, row_of
+from .row_merging import by_merging
 from .tiling import batch_products
 
 __all__ = ["spgemm"]
@@ -82,7 +83,8 @@ def spgemm(a: Any, b: Any) -> Any:
     check_alike("spgemm", a, b)
     if a.shape[1] != b.shape[0]:
         raise ValueError(f"spgemm: 'b' must have shape ({a.shape[1]}, columns), not {b.shape}")
-    return csr_array._of(*_by_sorting(as_csr("spgemm", "a", a), as_csr("spgemm", "b", b)))
+    a, b = as_csr("spgemm", "a", a), as_csr("spgemm", "b", b)
+    return csr_array._of(*(by_merging(a._pattern, a.data, b._pattern, b.data) or _by_sorting(a, b)))
 
 
 def _batches(a: csr_array, b: csr_array) -> tuple[ff.DeviceArray, list[list[int]]]:

@@ -14,9 +14,13 @@ ROWS_PER_ENTRY = 4
 # Rows whose bounds a thread of SpMV loads together.
 ROW_LOADS = 2
 # Threads in a block of SpMM, which are few as it lasts as long as its longest row; and loads kept in flight.
-DENSE_BLOCK, DENSE_LOADS = 64, 4
+DENSE_BLOCK, DENSE_LOADS = 128, 4
 _LEAST_CHUNK, _MOST_CHUNK = 128, 8192
-# The products that SpGEMM holds at once, at about 44 bytes each.
+# SpGEMM by merging: its block, the rows that a thread can merge, and the most products that it then takes.
+MERGE_BLOCK, _WAYS, _MOST_MERGED = 128, (8, 16, 32), 4096
+# With fewer rows than this for each product of the longest, threads are too few and too slow.
+_ROWS_PER_MERGED, _ALWAYS_MERGED = 32, 128
+# The products that SpGEMM by sorting holds at once, at about 44 bytes each.
 _GPU_PRODUCTS, _CPU_PRODUCTS = 2**26, 2**22
 
 
@@ -26,6 +30,17 @@ def chunk_length(longest_row: int, columns: int) -> int:
     It grows with the row, whose chunks one thread adds up, and with the columns, to bound their memory.
     """
     return min(max(_LEAST_CHUNK, math.isqrt(longest_row) // 8, columns), _MOST_CHUNK) // 32 * 32
+
+
+def merge_ways(rows: int, longest_left: int, longest_right: int) -> int | None:
+    """How many rows a thread of SpGEMM merges; or None, if it should sort the products instead."""
+    products = longest_left * longest_right
+    if (
+        products > min(max(_ALWAYS_MERGED, rows // _ROWS_PER_MERGED), _MOST_MERGED)
+        or rows * products >= 2**31
+    ):
+        return None
+    return next((ways for ways in _WAYS if ways >= longest_left), None)
 
 
 def batch_products(device: Any) -> int:
