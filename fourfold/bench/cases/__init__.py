@@ -27,6 +27,7 @@ from . import (
     reductions,
     shapes,
     sorting,
+    sparse,
 )
 
 _ARRAY_FAMILIES = (elementwise, reductions, shapes, indexing, sorting, fft, random)
@@ -47,6 +48,7 @@ CASES = [
     *recurrent.CASES,
     *fusion.CASES,
     *(replace(case, share_of_cuda=0.6) for family in _ARRAY_FAMILIES for case in family.CASES),
+    *sparse.CASES,
     *exported.CASES,
     *graphs.CASES,
     *overhead.CASES,
