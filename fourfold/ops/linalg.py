@@ -1,7 +1,30 @@
 """Dense linear algebra, as in `numpy.linalg` and `scipy.linalg`."""
 
+from ..kernels_src.linalg.banded import solve_banded
 from ..kernels_src.linalg.checks import LinAlgError
+from ..kernels_src.linalg.cholesky import cholesky
+from ..kernels_src.linalg.determinants import det, slogdet
+from ..kernels_src.linalg.lu import lu_factor
+from ..kernels_src.linalg.qr import qr
+from ..kernels_src.linalg.structure import diag, diagflat, khatri_rao, kron, trace, tril, triu
+from ..kernels_src.linalg.systems import inv, solve, solve_triangular
 
 __all__ = [
     "LinAlgError",
+    "cholesky",
+    "det",
+    "diag",
+    "diagflat",
+    "inv",
+    "khatri_rao",
+    "kron",
+    "lu_factor",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_banded",
+    "solve_triangular",
+    "trace",
+    "tril",
+    "triu",
 ]
