@@ -4,26 +4,37 @@ from ..kernels_src.linalg.banded import solve_banded
 from ..kernels_src.linalg.checks import LinAlgError
 from ..kernels_src.linalg.cholesky import cholesky
 from ..kernels_src.linalg.determinants import det, slogdet
+from ..kernels_src.linalg.least_squares import lstsq, matrix_rank, pinv, polar
 from ..kernels_src.linalg.lu import lu_factor
+from ..kernels_src.linalg.norms import cond, norm
 from ..kernels_src.linalg.qr import qr
+from ..kernels_src.linalg.spectra import eigh, svd
 from ..kernels_src.linalg.structure import diag, diagflat, khatri_rao, kron, trace, tril, triu
 from ..kernels_src.linalg.systems import inv, solve, solve_triangular
 
 __all__ = [
     "LinAlgError",
     "cholesky",
+    "cond",
     "det",
     "diag",
     "diagflat",
+    "eigh",
     "inv",
     "khatri_rao",
     "kron",
+    "lstsq",
     "lu_factor",
+    "matrix_rank",
+    "norm",
+    "pinv",
+    "polar",
     "qr",
     "slogdet",
     "solve",
     "solve_banded",
     "solve_triangular",
+    "svd",
     "trace",
     "tril",
     "triu",

@@ -28,6 +28,7 @@ from . import (
     shapes,
     sorting,
     sparse,
+    spectra,
 )
 
 _ARRAY_FAMILIES = (elementwise, reductions, shapes, indexing, sorting, fft, random)
@@ -48,6 +49,7 @@ CASES = [
     *recurrent.CASES,
     *fusion.CASES,
     *(replace(case, share_of_cuda=0.6) for family in _ARRAY_FAMILIES for case in family.CASES),
+    *spectra.CASES,
     *sparse.CASES,
     *exported.CASES,
     *graphs.CASES,
