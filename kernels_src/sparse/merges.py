@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fourfold import lang as ff
 from fourfold.lang import Array, f32, i32
 
-from .conversions import Compressed, places_of, permuted
+from .conversions import Compressed, permuted, places_of
 from .formats import as_csr, check_alike, check_sparse, csc_array, csr_array
 from .pattern import Pattern, lower_bound, row_of
 

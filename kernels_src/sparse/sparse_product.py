@@ -47,7 +47,7 @@ def cut_batches(
 
 
 @ff.func
-def _since_first(offsets: Array[u32], entry: i32) -> u32:
+def _since_first(offsets: Array[u32], entry: i32) -> Any:
     return offsets[entry] - offsets[0]
 
 

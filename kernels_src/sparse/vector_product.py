@@ -58,9 +58,8 @@ def _sum_between(sums: Array[T], through: Array[T], begin: i32, end: i32) -> Any
     total = sums.dtype(0)
     if begin < end:
         thread = (end - 1) // ITEMS
-        total = sums[_slot(end - 1)]
-        if begin < thread * ITEMS:
-            total += through[thread - 1]
+        own, earlier = sums[_slot(end - 1)], through[max(thread - 1, 0)]
+        total = earlier + own if begin < thread * ITEMS else own
     return total
 
 

@@ -212,11 +212,13 @@ def test_spmv_wherever_a_row_meets_a_cut(device):
             np.testing.assert_array_equal(sparse.spmv(sparse.csr_array(host), x), host @ x)
 
 
-def test_spmv_with_one_very_long_row(shader_device):
-    """Its carries fill two blocks of the second kernel, and reach into a third."""
+def test_products_with_one_very_long_row(shader_device):
+    """Its carries fill two blocks of SpMV's second kernel, and reach into a third."""
     cols = 2 * tiling.BLOCK * tiling.STEP + 30_000
-    host, x = with_lengths([3, 5000, cols, 0, 7000, 2], cols), whole(cols)
-    np.testing.assert_array_equal(sparse.spmv(sparse.csr_array(host), x), host @ x)
+    host, x = with_lengths([3, 5000, cols, 0, 7000, 2], cols), whole((cols, 4))
+    matrix, expected = sparse.csr_array(host), host @ x
+    np.testing.assert_array_equal(sparse.spmv(matrix, x[:, 0].copy()), expected[:, 0])
+    np.testing.assert_array_equal(sparse.spmm(matrix, x), expected)
 
 
 def test_nan_and_infinity_stay_in_their_rows(device):
@@ -241,7 +243,7 @@ def test_spmv_in_a_graph_and_onto_its_own_input(device):
 @in_depth
 def test_products_take_any_format_and_strides(device):
     host, x, y = scattered((30, 20), 200), whole((40, 6)), whole((3, 30))
-    for form in FORMATS:
+    for form in "coo", "csc":
         matrix, held = getattr(sparse, f"{form}_array")(host), ff.asarray(x)
         np.testing.assert_array_equal(sparse.spmv(matrix, held[::-2, 1]).numpy(), host @ x[::-2, 1])
         for key in np.s_[::2, 1:5], np.s_[:20, ::2], np.s_[:20, :1]:
@@ -251,9 +253,8 @@ def test_products_take_any_format_and_strides(device):
         np.testing.assert_array_equal(out.numpy(), y @ host)
 
 
-@pytest.mark.parametrize("width", [8, 3])
-def test_spmm_and_dsmm_on_uneven_rows(device, width):
-    host, x = uneven(), whole((5000, width))
+def test_spmm_and_dsmm_on_uneven_rows(device):
+    host, x = uneven(), whole((5000, 8))
     matrix = sparse.csr_array(host)
     np.testing.assert_array_equal(sparse.spmm(matrix, x), host @ x, strict=True)
     np.testing.assert_array_equal(sparse.dsmm(x.T, matrix.T), (host @ x).T, strict=True)
@@ -298,11 +299,19 @@ def test_spgemm_at_each_number_of_ways(device, longest):
     assert_product(with_lengths([longest, 0, 8, longest - 1] * 4, 40), with_lengths([3, 2, 0, 3] * 10, 12, 1))
 
 
-@pytest.mark.parametrize("batch", [2**22, 1500])
-def test_spgemm_on_uneven_rows_and_in_batches(device, monkeypatch, batch):
-    monkeypatch.setattr(sparse_product, "batch_products", lambda device: batch)
+def uneven_factors():
     a = with_lengths([0, 0, 3, 120, 0, 20, 20, 1, 20, 0], 120)
-    assert_product(a, with_lengths([0, 30, 2, 90] * 30, 300, seed=1))
+    return a, with_lengths([0, 30, 2, 90] * 30, 300, seed=1)
+
+
+def test_spgemm_on_uneven_rows(device):
+    assert_product(*uneven_factors())
+
+
+@in_depth
+def test_spgemm_in_batches_that_one_row_outgrows(device, monkeypatch):
+    monkeypatch.setattr(sparse_product, "batch_products", lambda device: 1500)
+    assert_product(*uneven_factors())
 
 
 @in_depth

@@ -106,7 +106,7 @@ def _dense_product(bench: Bench, kind: str, columns: tuple[int, ...], target: fl
     launch(*arrays)
     check(inputs.take(arrays[1], sample), expected, 1e-5, tolerance)
     seconds, peer = bench.time(launch, arrays), bench.torch_peer(("sparse", kind, columns), with_torch)
-    traffic = sum(array.nbytes for array in (*host, *arrays))
+    traffic = sum(array.nbytes for array in host) + 2 * x.nbytes
     return Row(seconds, traffic, peer, bench.speed_target(target), work=f"({kind}, {matrix.nnz} entries)")
 
 
