@@ -44,7 +44,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
     const float* __restrict__ x,
     const float* __restrict__ w,
@@ -70,12 +70,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -96,23 +96,23 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)offsets < (unsigned)params.x_extent_4) {
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets];
@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if (0u < (unsigned)params.w_extent_0 && (unsigned)offsets_4 < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {
             weights = w[(offsets_4 * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -185,49 +185,49 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -237,8 +237,8 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {
                 weights = w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -264,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -322,13 +322,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if ((unsigned)group < (unsigned)params.bias_extent_0 && (unsigned)(first + (j * 32 + thread_col * 4)) < (unsigned)params.bias_extent_1) {
             bias_tile_1 = bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
@@ -362,15 +362,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
@@ -425,7 +425,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
     const float* __restrict__ x,
     const float* __restrict__ w,
@@ -451,12 +451,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -467,7 +467,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -477,20 +477,20 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -508,7 +508,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int offsets_1 = tid >> 4;
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -525,7 +525,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -549,34 +549,34 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     const float4 x_run = *(const float4*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = x_run.x;
                     pixels_1 = x_run.y;
@@ -590,8 +590,8 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
             }
             const int offsets_1 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -609,7 +609,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -667,13 +667,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -702,15 +702,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f32_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 *(float4*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = make_float4(
                     acc_2[i * 8 + j * 4],
@@ -757,7 +757,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
     const unsigned short* __restrict__ x,
     const unsigned short* __restrict__ w,
@@ -783,12 +783,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -799,7 +799,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -809,23 +809,23 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)offsets < (unsigned)params.x_extent_4) {
                 pixels = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets]);
@@ -849,7 +849,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if (0u < (unsigned)params.w_extent_0 && (unsigned)offsets_4 < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {
             weights = ff_decode_f16((unsigned)w[(offsets_4 * params.w_extent_2 + group) * params.w_extent_3 + index]);
@@ -874,7 +874,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -898,49 +898,49 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel]);
                 }
-                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_1 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1]);
                 }
-                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_2 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2]);
                 }
-                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_3 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3]);
                 }
                 ahead_1[part * 4] = pixels;
@@ -950,8 +950,8 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {
                 weights = ff_decode_f16((unsigned)w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index]);
@@ -977,7 +977,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1035,13 +1035,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if ((unsigned)group < (unsigned)params.bias_extent_0 && (unsigned)(first + (j * 32 + thread_col * 4)) < (unsigned)params.bias_extent_1) {
             bias_tile_1 = ff_decode_f16((unsigned)bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))]);
@@ -1075,15 +1075,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = (unsigned short)ff_encode_f16(acc_2[i * 8 + j * 4]);
             }
@@ -1138,7 +1138,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
     const unsigned short* __restrict__ x,
     const unsigned short* __restrict__ w,
@@ -1164,12 +1164,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1180,7 +1180,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1190,20 +1190,20 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -1221,7 +1221,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int offsets_1 = tid >> 4;
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -1238,7 +1238,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -1262,34 +1262,34 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     const uint2 x_run = *(const uint2*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = ff_decode_f16(x_run.x);
                     pixels_1 = ff_decode_f16(x_run.x >> 16u);
@@ -1303,8 +1303,8 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
             }
             const int offsets_1 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -1322,7 +1322,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1380,13 +1380,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -1415,15 +1415,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_f16_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 *(uint2*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = make_uint2(
                     (ff_encode_f16(acc_2[i * 8 + j * 4]) | (ff_encode_f16(acc_2[i * 8 + (j * 4 + 1)]) << 16u)),
@@ -1468,7 +1468,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
     const float* __restrict__ x,
     const float* __restrict__ w,
@@ -1494,12 +1494,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:46
+    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1510,7 +1510,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1520,67 +1520,67 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int tap = offsets / channels_1;  // implicit_gemm.py:23
-            const int tap_row = tap / t_2;  // implicit_gemm.py:51
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int tap_col = tap % t_2;  // implicit_gemm.py:51
-            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int tap = offsets / channels_1;  // implicit_gemm.py:41
+            const int tap_row = tap / t_2;  // implicit_gemm.py:69
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int tap_col = tap % t_2;  // implicit_gemm.py:69
+            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
             }
-            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_1 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_2 < (unsigned)params.x_extent_1 && (unsigned)index_3 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_2 < (unsigned)params.x_extent_1 && (unsigned)index_3 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_1 = x[(((image * params.x_extent_1 + index_2) * params.x_extent_2 + index_3) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
             }
-            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_2 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_2 = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
             }
-            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_3 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_3 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -1590,9 +1590,9 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-        const int index = first + start;  // implicit_gemm.py:62
+        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if ((unsigned)tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {
             weights = w[((tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -1617,7 +1617,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -1641,71 +1641,71 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int offsets = (tid & 1) * 4;
-            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            const int offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            const int offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            const int offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            const int offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int tap = index / channels_1;  // implicit_gemm.py:23
-                const int tap_row = tap / t_2;  // implicit_gemm.py:51
-                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_4 = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int tap_col = tap % t_2;  // implicit_gemm.py:51
-                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_5 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int tap = index / channels_1;  // implicit_gemm.py:41
+                const int tap_row = tap / t_2;  // implicit_gemm.py:69
+                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_4 = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int tap_col = tap % t_2;  // implicit_gemm.py:69
+                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_5 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_1 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_2 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_8 < (unsigned)params.x_extent_1 && (unsigned)index_9 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_8 < (unsigned)params.x_extent_1 && (unsigned)index_9 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index_8) * params.x_extent_2 + index_9) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_10 < (unsigned)params.x_extent_1 && (unsigned)index_11 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_10 < (unsigned)params.x_extent_1 && (unsigned)index_11 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index_10) * params.x_extent_2 + index_11) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -1715,10 +1715,10 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            const int tap = index_4 / channels_1;  // implicit_gemm.py:23
-            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-            const int index_5 = first + start;  // implicit_gemm.py:62
+            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            const int tap = index_4 / channels_1;  // implicit_gemm.py:41
+            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+            const int index_5 = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if ((unsigned)tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index_5 < (unsigned)params.w_extent_3) {
                 weights = w[((tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index_5];
@@ -1744,7 +1744,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1802,13 +1802,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if ((unsigned)group < (unsigned)params.bias_extent_0 && (unsigned)(first + (j * 32 + thread_col * 4)) < (unsigned)params.bias_extent_1) {
             bias_tile_1 = bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
@@ -1842,15 +1842,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
@@ -1905,7 +1905,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_rows(
     const float* __restrict__ x,
     const float* __restrict__ w,
@@ -1931,12 +1931,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
     const int tid = (int)threadIdx.x;
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:46
+    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1947,7 +1947,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
             }
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1957,67 +1957,67 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int tap = offsets / channels_1;  // implicit_gemm.py:23
-            const int tap_row = tap / t_2;  // implicit_gemm.py:51
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int tap_col = tap % t_2;  // implicit_gemm.py:51
-            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int tap = offsets / channels_1;  // implicit_gemm.py:41
+            const int tap_row = tap / t_2;  // implicit_gemm.py:69
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int tap_col = tap % t_2;  // implicit_gemm.py:69
+            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
             }
-            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_1 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_2 < (unsigned)params.x_extent_1 && (unsigned)index_3 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_2 < (unsigned)params.x_extent_1 && (unsigned)index_3 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_1 = x[(((image * params.x_extent_1 + index_2) * params.x_extent_2 + index_3) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
             }
-            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_2 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_2 = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
             }
-            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_3 = 0.0f;
-            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+            if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                 pixels_3 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -2027,9 +2027,9 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-        const int index = first + start;  // implicit_gemm.py:62
+        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -2046,7 +2046,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2070,71 +2070,71 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int offsets = (tid & 1) * 4;
-            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            const int offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            const int offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            const int offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            const int offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int tap = index / channels_1;  // implicit_gemm.py:23
-                const int tap_row = tap / t_2;  // implicit_gemm.py:51
-                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_4 = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int tap_col = tap % t_2;  // implicit_gemm.py:51
-                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_5 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int tap = index / channels_1;  // implicit_gemm.py:41
+                const int tap_row = tap / t_2;  // implicit_gemm.py:69
+                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_4 = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int tap_col = tap % t_2;  // implicit_gemm.py:69
+                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_5 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_4 < (unsigned)params.x_extent_1 && (unsigned)index_5 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_1 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_6 < (unsigned)params.x_extent_1 && (unsigned)index_7 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_2 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_8 < (unsigned)params.x_extent_1 && (unsigned)index_9 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_8 < (unsigned)params.x_extent_1 && (unsigned)index_9 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index_8) * params.x_extent_2 + index_9) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_10 < (unsigned)params.x_extent_1 && (unsigned)index_11 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index_10 < (unsigned)params.x_extent_1 && (unsigned)index_11 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index_10) * params.x_extent_2 + index_11) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -2144,10 +2144,10 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            const int tap = index_4 / channels_1;  // implicit_gemm.py:23
-            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-            const int index_5 = first + start;  // implicit_gemm.py:62
+            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            const int tap = index_4 / channels_1;  // implicit_gemm.py:41
+            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+            const int index_5 = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -2165,7 +2165,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -2223,13 +2223,13 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -2258,15 +2258,15 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_few_channels_f32_wide_r
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)row < (unsigned)params.out_extent_1 && (unsigned)col < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)index < (unsigned)params.out_extent_4) {
                 *(float4*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = make_float4(
                     acc_2[i * 8 + j * 4],
@@ -2315,7 +2315,7 @@ typedef struct {
 // Launch a block for each box along those three axes, each group, and each FILTERS filters.
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
     const unsigned short* __restrict__ x,
     const unsigned short* __restrict__ w,
@@ -2345,12 +2345,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
     const int tid = (int)threadIdx.x;
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int row = block_6 * 8;  // implicit_gemm.py:128
+    const int row = block_6 * 8;  // implicit_gemm.py:146
     const int col = block_4 * 8;
-    const int first = block_1 * 64;  // implicit_gemm.py:129
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:147
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -2358,7 +2358,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
             acc[i * 4 + jj] = 0.0f;
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         ahead[k] = 0.0f;
@@ -2368,19 +2368,19 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 3) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int pixel = part * 32 + (tid >> 2);
-            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)offsets < (unsigned)params.x_extent_4) {
                 pixels = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets]);
@@ -2403,7 +2403,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         const int index_1 = first + (start + 1);
         const int index_2 = first + (start + 2);
         const int index_3 = first + (start + 3);
@@ -2432,7 +2432,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
             ahead[part * 4 + 3] = weights_3;
         }
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2460,45 +2460,45 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t;
             const int tap_col = tap % t;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 3) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int pixel = part * 32 + (tid >> 2);
-                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel]);
                 }
-                const int channel_1 = step_1 % chunks * 16 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 16 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_1 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_1 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1]);
                 }
-                const int channel_2 = step_1 % chunks * 16 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 16 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_2 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_2 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2]);
                 }
-                const int channel_3 = step_1 % chunks * 16 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 16 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel_3 < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     pixels_3 = ff_decode_f16((unsigned)x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3]);
                 }
                 ahead_1[part * 4] = pixels;
@@ -2507,16 +2507,16 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
                 ahead_1[part * 4 + 3] = pixels_3;
             }
             const int start = (tid & 15) * 4;
-            const int index = first + start;  // implicit_gemm.py:62
+            const int index = first + start;  // implicit_gemm.py:80
             const int index_1 = first + (start + 1);
             const int index_2 = first + (start + 2);
             const int index_3 = first + (start + 3);
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int offsets_4 = part * 8 + (tid >> 4);
-                const int weight_channel = step_1 % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:26
+                const int weight_channel = step_1 % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:44
                 float weights = 0.0f;
-                if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {  // implicit_gemm.py:62
+                if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {  // implicit_gemm.py:80
                     weights = ff_decode_f16((unsigned)w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index]);
                 }
                 float weights_1 = 0.0f;
@@ -2538,7 +2538,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
             }
         }
         #pragma unroll
-        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1280 + ((i * 8 + thread_row) * 20 + k * 4)];
@@ -2592,11 +2592,11 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
     for (int i = 0; i < 8; i++) {
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
-            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    float bias_tile_1 = 0.0f;  // implicit_gemm.py:141
+    float bias_tile_1 = 0.0f;  // implicit_gemm.py:159
     if ((unsigned)group < (unsigned)params.bias_extent_0 && (unsigned)(first + thread_col * 4) < (unsigned)params.bias_extent_1) {
         bias_tile_1 = ff_decode_f16((unsigned)bias[group * params.bias_extent_1 + (first + thread_col * 4)]);
     }
@@ -2625,7 +2625,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:142
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:160
         if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)(row + ((i * 8 + thread_row) >> 3)) < (unsigned)params.out_extent_1 && (unsigned)(col + ((i * 8 + thread_row) & 7)) < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)(first + thread_col * 4) < (unsigned)params.out_extent_4) {
             out[(((image * params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3))) * params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * params.out_extent_3 + group) * params.out_extent_4 + (first + thread_col * 4)] = (unsigned short)ff_encode_f16(acc_2[i * 4]);
         }
@@ -2678,7 +2678,7 @@ typedef struct {
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
     const unsigned short* __restrict__ x,
     const unsigned short* __restrict__ w,
@@ -2708,12 +2708,12 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
     const int tid = (int)threadIdx.x;
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int row = block_6 * 8;  // implicit_gemm.py:128
+    const int row = block_6 * 8;  // implicit_gemm.py:146
     const int col = block_4 * 8;
-    const int first = block_1 * 64;  // implicit_gemm.py:129
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:147
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -2721,7 +2721,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
             acc[i * 4 + jj] = 0.0f;
         }
     }
-    __syncthreads();  // implicit_gemm.py:49
+    __syncthreads();  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         ahead[k] = 0.0f;
@@ -2731,16 +2731,16 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int pixel = part * 32 + (tid >> 2);
-            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -2757,7 +2757,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
             ahead_1[part * 4 + 2] = pixels_2;
             ahead_1[part * 4 + 3] = pixels_3;
         }
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int offsets_1 = part * 8 + (tid >> 4);
@@ -2778,7 +2778,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
             ahead[part * 4 + 3] = weights_3;
         }
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2806,30 +2806,30 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
         __syncthreads();
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t;
             const int tap_col = tap % t;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 3) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int pixel = part * 32 + (tid >> 2);
-                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:60
+                if ((unsigned)image < (unsigned)params.x_extent_0 && (unsigned)index < (unsigned)params.x_extent_1 && (unsigned)index_1 < (unsigned)params.x_extent_2 && (unsigned)group < (unsigned)params.x_extent_3 && (unsigned)channel < (unsigned)params.x_extent_4) {  // implicit_gemm.py:78
                     const uint2 x_run = *(const uint2*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = ff_decode_f16(x_run.x);
                     pixels_1 = ff_decode_f16(x_run.x >> 16u);
@@ -2841,16 +2841,16 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
                 ahead_1[part * 4 + 2] = pixels_2;
                 ahead_1[part * 4 + 3] = pixels_3;
             }
-            const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+            const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int offsets_1 = part * 8 + (tid >> 4);
-                const int weight_channel = step_1 % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:26
+                const int weight_channel = step_1 % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:44
                 float weights = 0.0f;
                 float weights_1 = 0.0f;
                 float weights_2 = 0.0f;
                 float weights_3 = 0.0f;
-                if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {  // implicit_gemm.py:62
+                if ((unsigned)weight_tap < (unsigned)params.w_extent_0 && (unsigned)weight_channel < (unsigned)params.w_extent_1 && (unsigned)group < (unsigned)params.w_extent_2 && (unsigned)index < (unsigned)params.w_extent_3) {  // implicit_gemm.py:80
                     const uint2 w_run = *(const uint2*)&w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
                     weights = ff_decode_f16(w_run.x);
                     weights_1 = ff_decode_f16(w_run.x >> 16u);
@@ -2864,7 +2864,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
             }
         }
         #pragma unroll
-        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(float4*)&pixels_staged[stage * 1280 + ((i * 8 + thread_row) * 20 + k * 4)];
@@ -2918,11 +2918,11 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
     for (int i = 0; i < 8; i++) {
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
-            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    float bias_tile_1 = 0.0f;  // implicit_gemm.py:141
+    float bias_tile_1 = 0.0f;  // implicit_gemm.py:159
     float bias_tile_2 = 0.0f;
     float bias_tile_3 = 0.0f;
     float bias_tile_4 = 0.0f;
@@ -2946,7 +2946,7 @@ extern "C" __global__ void __launch_bounds__(128) conv2d_boxes_f16_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:142
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:160
         if ((unsigned)image < (unsigned)params.out_extent_0 && (unsigned)(row + ((i * 8 + thread_row) >> 3)) < (unsigned)params.out_extent_1 && (unsigned)(col + ((i * 8 + thread_row) & 7)) < (unsigned)params.out_extent_2 && (unsigned)group < (unsigned)params.out_extent_3 && (unsigned)(first + thread_col * 4) < (unsigned)params.out_extent_4) {
             *(uint2*)&out[(((image * params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3))) * params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * params.out_extent_3 + group) * params.out_extent_4 + (first + thread_col * 4)] = make_uint2(
                 (ff_encode_f16(acc_2[i * 4]) | (ff_encode_f16(acc_2[i * 4 + 1]) << 16u)),

@@ -30,13 +30,6 @@ static __device__ __forceinline__ int floor_modulo(int a, int b) {
     return (int)((unsigned)a - (unsigned)b * (unsigned)floor_divide(a, b));
 }
 
-static __device__ __forceinline__ unsigned divide_or_zero(unsigned a, unsigned b) {
-    if (b == 0u) {
-        return b;
-    }
-    return a / b;
-}
-
 static __device__ __forceinline__ unsigned range_length(int start, int stop, int step) {
     if (step > 0 && start < stop) {  // arithmetic.py:155
         return ((unsigned)stop - (unsigned)start - 1u) / (unsigned)step + 1u;  // arithmetic.py:156
@@ -64,8 +57,8 @@ typedef struct {
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
-// From groups.py:24
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
+// From groups.py:25
 extern "C" __global__ void __launch_bounds__(256) group_norm_rows_f32(
     const float* __restrict__ x,
     const float* __restrict__ weight,
@@ -162,13 +155,24 @@ extern "C" __global__ void __launch_bounds__(256) group_norm_rows_f32(
     }
     const float mean_offset = row_offsets / (float)cols;  // fused.py:49
     const float scale = rsqrtf(ff_max(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:42
-    for (int col = tid; col < params.x_extent_1; col += 256) {  // groups.py:43
-        const int channel = first_channel + (int)divide_or_zero((unsigned)col, (unsigned)params.positions);  // groups.py:44
-        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:45
-        value *= weight[channel];  // groups.py:47
-        value += bias[channel];  // groups.py:49
-        out[row * params.out_extent_1 + col] = value;  // groups.py:50
+    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:44
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // groups.py:45
+        const int col = tid + k * 256;
+        if (col < params.x_extent_1) {
+            const int channel = first_channel + (int)((unsigned)col / (unsigned)max(params.positions, 1));  // groups.py:46
+            float value = (x_held[k] - centre - mean_offset) * scale;  // groups.py:47
+            value *= weight[channel];  // groups.py:49
+            value += bias[channel];  // groups.py:51
+            out[row * params.out_extent_1 + col] = value;  // groups.py:52
+        }
+    }
+    for (int col = tid + 4096; col < params.x_extent_1; col += 256) {  // groups.py:45
+        const int channel = first_channel + (int)((unsigned)col / (unsigned)max(params.positions, 1));  // groups.py:46
+        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:47
+        value *= weight[channel];  // groups.py:49
+        value += bias[channel];  // groups.py:51
+        out[row * params.out_extent_1 + col] = value;  // groups.py:52
     }
 }
 
@@ -189,9 +193,9 @@ typedef struct {
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From groups.py:24
+// From groups.py:25
 extern "C" __global__ void __launch_bounds__(256) group_norm_rows_f32_wide_rows(
     const float* __restrict__ x,
     const float* __restrict__ weight,
@@ -326,26 +330,53 @@ extern "C" __global__ void __launch_bounds__(256) group_norm_rows_f32_wide_rows(
     }
     const float mean_offset = row_offsets / (float)cols;  // fused.py:49
     const float scale = rsqrtf(ff_max(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:42
-    for (int col = tid * 4; col < params.x_extent_1; col += 1024) {  // groups.py:43
-        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // groups.py:44
-        const int channel = first_channel + (int)divide_or_zero((unsigned)col, (unsigned)params.positions);
-        float value = (x_run.x - centre - mean_offset) * scale;  // groups.py:45
-        value *= weight[channel];  // groups.py:47
-        value += bias[channel];  // groups.py:49
-        const int channel_1 = first_channel + (int)divide_or_zero((unsigned)(col + 1), (unsigned)params.positions);  // groups.py:44
-        float value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:45
-        value_1 *= weight[channel_1];  // groups.py:47
-        value_1 += bias[channel_1];  // groups.py:49
-        const int channel_2 = first_channel + (int)divide_or_zero((unsigned)(col + 2), (unsigned)params.positions);  // groups.py:44
-        float value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:45
-        value_2 *= weight[channel_2];  // groups.py:47
-        value_2 += bias[channel_2];  // groups.py:49
-        const int channel_3 = first_channel + (int)divide_or_zero((unsigned)(col + 3), (unsigned)params.positions);  // groups.py:44
-        float value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:45
-        value_3 *= weight[channel_3];  // groups.py:47
-        value_3 += bias[channel_3];  // groups.py:49
-        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(value, value_1, value_2, value_3);  // groups.py:50
+    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:44
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // groups.py:45
+        const int col = tid * 4 + k * 1024;
+        if (col < params.x_extent_1) {
+            const float x_0 = x_held[k * 4];  // groups.py:46
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const int channel = first_channel + (int)((unsigned)col / (unsigned)max(params.positions, 1));
+            float value = (x_0 - centre - mean_offset) * scale;  // groups.py:47
+            value *= weight[channel];  // groups.py:49
+            value += bias[channel];  // groups.py:51
+            const int channel_1 = first_channel + (int)((unsigned)(col + 1) / (unsigned)max(params.positions, 1));  // groups.py:46
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // groups.py:47
+            value_1 *= weight[channel_1];  // groups.py:49
+            value_1 += bias[channel_1];  // groups.py:51
+            const int channel_2 = first_channel + (int)((unsigned)(col + 2) / (unsigned)max(params.positions, 1));  // groups.py:46
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // groups.py:47
+            value_2 *= weight[channel_2];  // groups.py:49
+            value_2 += bias[channel_2];  // groups.py:51
+            const int channel_3 = first_channel + (int)((unsigned)(col + 3) / (unsigned)max(params.positions, 1));  // groups.py:46
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // groups.py:47
+            value_3 *= weight[channel_3];  // groups.py:49
+            value_3 += bias[channel_3];  // groups.py:51
+            *(float4*)&out[row * params.out_extent_1 + col] = make_float4(value, value_1, value_2, value_3);  // groups.py:52
+        }
+    }
+    for (int col = tid * 4 + 4096; col < params.x_extent_1; col += 1024) {  // groups.py:45
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // groups.py:46
+        const int channel = first_channel + (int)((unsigned)col / (unsigned)max(params.positions, 1));
+        float value = (x_run.x - centre - mean_offset) * scale;  // groups.py:47
+        value *= weight[channel];  // groups.py:49
+        value += bias[channel];  // groups.py:51
+        const int channel_1 = first_channel + (int)((unsigned)(col + 1) / (unsigned)max(params.positions, 1));  // groups.py:46
+        float value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:47
+        value_1 *= weight[channel_1];  // groups.py:49
+        value_1 += bias[channel_1];  // groups.py:51
+        const int channel_2 = first_channel + (int)((unsigned)(col + 2) / (unsigned)max(params.positions, 1));  // groups.py:46
+        float value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:47
+        value_2 *= weight[channel_2];  // groups.py:49
+        value_2 += bias[channel_2];  // groups.py:51
+        const int channel_3 = first_channel + (int)((unsigned)(col + 3) / (unsigned)max(params.positions, 1));  // groups.py:46
+        float value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:47
+        value_3 *= weight[channel_3];  // groups.py:49
+        value_3 += bias[channel_3];  // groups.py:51
+        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(value, value_1, value_2, value_3);  // groups.py:52
     }
 }
 
@@ -364,7 +395,7 @@ typedef struct {
 //
 // A group has `size` channels. Means come in as origin + offset, and go out as centre + offset. origin is
 // (samples, channels), and the others are the same, but flat.
-// From groups.py:54
+// From groups.py:56
 extern "C" __global__ void __launch_bounds__(128) pool_moments_f32(
     const float* origin,
     float* __restrict__ centre,
@@ -379,42 +410,42 @@ extern "C" __global__ void __launch_bounds__(128) pool_moments_f32(
     const int block_1 = (int)((unsigned)block % (unsigned)params.blocks_1);
     const int sample = (int)((unsigned)block / (unsigned)params.blocks_1);
     const int tid = (int)threadIdx.x & 31;
-    const int first = block_1 * params.size;  // groups.py:60
-    const int start = sample * params.origin_extent_1;  // groups.py:61
+    const int first = block_1 * params.size;  // groups.py:62
+    const int start = sample * params.origin_extent_1;  // groups.py:63
     const float shared_origin = origin[start + first];
-    float means = 0.0f;  // groups.py:62
+    float means = 0.0f;  // groups.py:64
     const int start_1 = first + tid;
     const unsigned passes = range_length(start_1, first + params.size, 32);
-    for (unsigned k = 0u; k < passes; k++) {  // groups.py:63
+    for (unsigned k = 0u; k < passes; k++) {  // groups.py:65
         const int channel = (int)((unsigned)start_1 + k * 32u);
-        means += origin[start + channel] - shared_origin + offset[start + channel];  // groups.py:64
+        means += origin[start + channel] - shared_origin + offset[start + channel];  // groups.py:66
     }
     #pragma unroll
-    for (int step = 0; step < 5; step++) {  // groups.py:65
+    for (int step = 0; step < 5; step++) {  // groups.py:67
         const float word = __shfl_sync(0xFFFFFFFFu, means, tid ^ (1 << step));
         means += word;
     }
     const float mean = means / (float)params.size;
-    float squares = 0.0f;  // groups.py:66
+    float squares = 0.0f;  // groups.py:68
     const int start_2 = first + tid;
     const unsigned passes_1 = range_length(start_2, first + params.size, 32);
-    for (unsigned k = 0u; k < passes_1; k++) {  // groups.py:67
+    for (unsigned k = 0u; k < passes_1; k++) {  // groups.py:69
         const int channel = (int)((unsigned)start_2 + k * 32u);
-        const float gap = origin[start + channel] - shared_origin + offset[start + channel] - mean;  // groups.py:68
-        squares += variance[start + channel] + gap * gap;  // groups.py:69
+        const float gap = origin[start + channel] - shared_origin + offset[start + channel] - mean;  // groups.py:70
+        squares += variance[start + channel] + gap * gap;  // groups.py:71
     }
     #pragma unroll
-    for (int step = 0; step < 5; step++) {  // groups.py:70
+    for (int step = 0; step < 5; step++) {  // groups.py:72
         const float word = __shfl_sync(0xFFFFFFFFu, squares, tid ^ (1 << step));
         squares += word;
     }
     const float pooled = squares / (float)params.size;
     const int start_3 = first + tid;
     const unsigned passes_2 = range_length(start_3, first + params.size, 32);
-    for (unsigned k = 0u; k < passes_2; k++) {  // groups.py:71
+    for (unsigned k = 0u; k < passes_2; k++) {  // groups.py:73
         const int channel = (int)((unsigned)start_3 + k * 32u);
-        centre[start + channel] = shared_origin;  // groups.py:72
-        offset[start + channel] = mean;  // groups.py:73
-        variance[start + channel] = pooled;  // groups.py:74
+        centre[start + channel] = shared_origin;  // groups.py:74
+        offset[start + channel] = mean;  // groups.py:75
+        variance[start + channel] = pooled;  // groups.py:76
     }
 }

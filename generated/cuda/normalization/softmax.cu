@@ -21,6 +21,18 @@ static __device__ __forceinline__ float ff_max(float a, float b) {
 #endif
 }
 
+static __device__ __forceinline__ float shift(float row_peak) {
+    return row_peak;  // softmax_passes.py:52
+}
+
+static __device__ __forceinline__ float inverse(float total) {
+    return 1.0f / total;  // softmax_passes.py:57
+}
+
+static __device__ __forceinline__ float result(float shifted, float factor) {
+    return expf(shifted) * factor;  // softmax_passes.py:93
+}
+
 static __device__ __forceinline__ float decode_bf16_f32(unsigned half_) {
     return __uint_as_float(half_ << 16u);
 }
@@ -29,6 +41,26 @@ static __device__ __forceinline__ unsigned encode_bf16_f32(float x) {
     const unsigned bits = __float_as_uint(x);
     const unsigned rounded = bits + 0x7FFFu + ((bits >> 16u) & 1u);
     return (((bits & 0x7FFFFFFFu) > 0x7F800000u) ? ((bits & 0x80000000u) | 0x7FC00000u) : rounded) >> 16u;
+}
+
+static __device__ __forceinline__ float finite(float peak) {
+    return (peak > -__int_as_float(0x7F800000)) ? peak : 0.0f;  // softmax_passes.py:47
+}
+
+static __device__ __forceinline__ float result_1(float shifted, float factor) {
+    return shifted - factor;  // softmax_passes.py:93
+}
+
+static __device__ __forceinline__ float shift_1(float row_peak) {
+    return finite(row_peak);  // softmax_passes.py:52
+}
+
+static __device__ __forceinline__ float inverse_1(float total) {
+    return (total == 0.0f) ? 0.0f : 1.0f / total;  // softmax_passes.py:57
+}
+
+static __device__ __forceinline__ float logarithm(float state_0, float state_1) {
+    return state_0 + logf(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -43,7 +75,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f32(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -54,10 +86,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = x[row * params.x_extent_1 + col];
@@ -67,13 +99,13 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = ff_max(peak, x_held[k]);  // softmax.py:28
+            peak = ff_max(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = ff_max(peak, x[row * params.x_extent_1 + col]);  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = ff_max(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -83,47 +115,48 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += expf(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += expf(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += expf(x[row * params.x_extent_1 + col] - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += expf(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = expf(x_held[k] - row_peak) * scale;  // softmax.py:35
+            out[row * params.out_extent_1 + col] = result(x_held[k] - row_peak, factor);  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = expf(x[row * params.x_extent_1 + col] - row_peak) * scale;  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
     }
 }
 
@@ -140,7 +173,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f32_wide_rows(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -151,10 +184,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32_wide_rows(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:27
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
             const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];
@@ -168,24 +201,24 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32_wide_rows(
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:28
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            peak = ff_max(peak, x_0);
+            peak = ff_max(peak, x_0);  // softmax_passes.py:102
             peak = ff_max(peak, x_1);
             peak = ff_max(peak, x_2);
             peak = ff_max(peak, x_3);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:27
-        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
-        peak = ff_max(peak, x_run.x);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = ff_max(peak, x_run.x);  // softmax_passes.py:102
         peak = ff_max(peak, x_run.y);
         peak = ff_max(peak, x_run.z);
         peak = ff_max(peak, x_run.w);
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -195,70 +228,71 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f32_wide_rows(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:31
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:32
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            total += expf(x_0 - row_peak);
-            total += expf(x_1 - row_peak);
-            total += expf(x_2 - row_peak);
-            total += expf(x_3 - row_peak);
+            total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += expf(x_1 - row_peak);
+            total_1 += expf(x_2 - row_peak);
+            total_1 += expf(x_3 - row_peak);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:31
-        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
-        total += expf(x_run.x - row_peak);
-        total += expf(x_run.y - row_peak);
-        total += expf(x_run.z - row_peak);
-        total += expf(x_run.w - row_peak);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += expf(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += expf(x_run.y - row_peak);
+        total_1 += expf(x_run.z - row_peak);
+        total_1 += expf(x_run.w - row_peak);
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:34
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:35
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
-            *(float4*)&out[row * params.out_extent_1 + col] = make_float4(
-                expf(x_0 - row_peak) * scale,
-                expf(x_1 - row_peak) * scale,
-                expf(x_held[k * 4 + 2] - row_peak) * scale,
-                expf(x_held[k * 4 + 3] - row_peak) * scale
+            *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+                result(x_0 - row_peak, factor),
+                result(x_1 - row_peak, factor),
+                result(x_held[k * 4 + 2] - row_peak, factor),
+                result(x_held[k * 4 + 3] - row_peak, factor)
             );
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:34
-        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
-        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(
-            expf(x_run.x - row_peak) * scale,
-            expf(x_run.y - row_peak) * scale,
-            expf(x_run.z - row_peak) * scale,
-            expf(x_run.w - row_peak) * scale
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+            result(x_run.x - row_peak, factor),
+            result(x_run.y - row_peak, factor),
+            result(x_run.z - row_peak, factor),
+            result(x_run.w - row_peak, factor)
         );
     }
 }
@@ -275,7 +309,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f16(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -286,10 +320,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]);
@@ -299,13 +333,13 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = ff_max(peak, x_held[k]);  // softmax.py:28
+            peak = ff_max(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = ff_max(peak, ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = ff_max(peak, ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]));  // softmax_passes.py:102
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -315,47 +349,48 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += expf(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += expf(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += expf(ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += expf(ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]) - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = (unsigned short)ff_encode_f16(expf(x_held[k] - row_peak) * scale);  // softmax.py:35
+            out[row * params.out_extent_1 + col] = (unsigned short)ff_encode_f16(result(x_held[k] - row_peak, factor));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = (unsigned short)ff_encode_f16(expf(ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]) - row_peak) * scale);  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = (unsigned short)ff_encode_f16(result(ff_decode_f16((unsigned)x[row * params.x_extent_1 + col]) - row_peak, factor));  // softmax_passes.py:109
     }
 }
 
@@ -372,7 +407,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -383,10 +418,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];
@@ -412,7 +447,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -420,7 +455,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = ff_max(peak, x_0);
+            peak = ff_max(peak, x_0);  // softmax_passes.py:102
             peak = ff_max(peak, x_1);
             peak = ff_max(peak, x_2);
             peak = ff_max(peak, x_3);
@@ -430,8 +465,8 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
             peak = ff_max(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -440,7 +475,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        peak = ff_max(peak, x_0);
+        peak = ff_max(peak, x_0);  // softmax_passes.py:102
         peak = ff_max(peak, x_1);
         peak = ff_max(peak, x_2);
         peak = ff_max(peak, x_3);
@@ -449,7 +484,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
         peak = ff_max(peak, x_6);
         peak = ff_max(peak, x_7);
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -459,17 +494,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -477,18 +513,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += expf(x_0 - row_peak);
-            total += expf(x_1 - row_peak);
-            total += expf(x_2 - row_peak);
-            total += expf(x_3 - row_peak);
-            total += expf(x_4 - row_peak);
-            total += expf(x_5 - row_peak);
-            total += expf(x_6 - row_peak);
-            total += expf(x_7 - row_peak);
+            total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += expf(x_1 - row_peak);
+            total_1 += expf(x_2 - row_peak);
+            total_1 += expf(x_3 - row_peak);
+            total_1 += expf(x_4 - row_peak);
+            total_1 += expf(x_5 - row_peak);
+            total_1 += expf(x_6 - row_peak);
+            total_1 += expf(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -497,36 +533,36 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        total += expf(x_0 - row_peak);
-        total += expf(x_1 - row_peak);
-        total += expf(x_2 - row_peak);
-        total += expf(x_3 - row_peak);
-        total += expf(x_4 - row_peak);
-        total += expf(x_5 - row_peak);
-        total += expf(x_6 - row_peak);
-        total += expf(x_7 - row_peak);
+        total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += expf(x_1 - row_peak);
+        total_1 += expf(x_2 - row_peak);
+        total_1 += expf(x_3 - row_peak);
+        total_1 += expf(x_4 - row_peak);
+        total_1 += expf(x_5 - row_peak);
+        total_1 += expf(x_6 - row_peak);
+        total_1 += expf(x_7 - row_peak);
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -534,19 +570,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = expf(x_0 - row_peak) * scale;
-            const float out_1 = expf(x_1 - row_peak) * scale;
-            const float out_2 = expf(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(uint4*)&out[row * params.out_extent_1 + col] = make_uint4(
                 (ff_encode_f16(out_0) | (ff_encode_f16(out_1) << 16u)),
-                (ff_encode_f16(out_2) | (ff_encode_f16(expf(x_3 - row_peak) * scale) << 16u)),
-                (ff_encode_f16(expf(x_4 - row_peak) * scale) | (ff_encode_f16(expf(x_5 - row_peak) * scale) << 16u)),
-                ff_encode_f16(expf(x_6 - row_peak) * scale) | (ff_encode_f16(expf(x_7 - row_peak) * scale) << 16u)
+                (ff_encode_f16(result(x_2 - row_peak, factor)) | (ff_encode_f16(result(x_3 - row_peak, factor)) << 16u)),
+                (ff_encode_f16(result(x_4 - row_peak, factor)) | (ff_encode_f16(result(x_5 - row_peak, factor)) << 16u)),
+                ff_encode_f16(result(x_6 - row_peak, factor)) | (ff_encode_f16(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -555,14 +590,13 @@ extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        const float out_0 = expf(x_0 - row_peak) * scale;
-        const float out_1 = expf(x_1 - row_peak) * scale;
-        const float out_2 = expf(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(uint4*)&out[row * params.out_extent_1 + col] = make_uint4(
             (ff_encode_f16(out_0) | (ff_encode_f16(out_1) << 16u)),
-            (ff_encode_f16(out_2) | (ff_encode_f16(expf(x_3 - row_peak) * scale) << 16u)),
-            (ff_encode_f16(expf(x_4 - row_peak) * scale) | (ff_encode_f16(expf(x_5 - row_peak) * scale) << 16u)),
-            ff_encode_f16(expf(x_6 - row_peak) * scale) | (ff_encode_f16(expf(x_7 - row_peak) * scale) << 16u)
+            (ff_encode_f16(result(x_2 - row_peak, factor)) | (ff_encode_f16(result(x_3 - row_peak, factor)) << 16u)),
+            (ff_encode_f16(result(x_4 - row_peak, factor)) | (ff_encode_f16(result(x_5 - row_peak, factor)) << 16u)),
+            ff_encode_f16(result(x_6 - row_peak, factor)) | (ff_encode_f16(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -579,7 +613,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_bf16(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -590,10 +624,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]);
@@ -603,13 +637,13 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = ff_max(peak, x_held[k]);  // softmax.py:28
+            peak = ff_max(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = ff_max(peak, decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = ff_max(peak, decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]));  // softmax_passes.py:102
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -619,47 +653,48 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += expf(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += expf(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += expf(decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += expf(decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]) - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = (unsigned short)encode_bf16_f32(expf(x_held[k] - row_peak) * scale);  // softmax.py:35
+            out[row * params.out_extent_1 + col] = (unsigned short)encode_bf16_f32(result(x_held[k] - row_peak, factor));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = (unsigned short)encode_bf16_f32(expf(decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]) - row_peak) * scale);  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = (unsigned short)encode_bf16_f32(result(decode_bf16_f32((unsigned)x[row * params.x_extent_1 + col]) - row_peak, factor));  // softmax_passes.py:109
     }
 }
 
@@ -676,7 +711,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -687,10 +722,10 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];
@@ -716,7 +751,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -724,7 +759,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = ff_max(peak, x_0);
+            peak = ff_max(peak, x_0);  // softmax_passes.py:102
             peak = ff_max(peak, x_1);
             peak = ff_max(peak, x_2);
             peak = ff_max(peak, x_3);
@@ -734,8 +769,8 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
             peak = ff_max(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -744,7 +779,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        peak = ff_max(peak, x_0);
+        peak = ff_max(peak, x_0);  // softmax_passes.py:102
         peak = ff_max(peak, x_1);
         peak = ff_max(peak, x_2);
         peak = ff_max(peak, x_3);
@@ -753,7 +788,7 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
         peak = ff_max(peak, x_6);
         peak = ff_max(peak, x_7);
     }
-    const int lane = tid & 31;  // softmax.py:29
+    const int lane = tid & 31;  // softmax_passes.py:103
     #pragma unroll
     for (int step = 0; step < 5; step++) {
         const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
@@ -763,17 +798,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
         partials[tid >> 5] = peak;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total = ff_max(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -781,18 +817,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += expf(x_0 - row_peak);
-            total += expf(x_1 - row_peak);
-            total += expf(x_2 - row_peak);
-            total += expf(x_3 - row_peak);
-            total += expf(x_4 - row_peak);
-            total += expf(x_5 - row_peak);
-            total += expf(x_6 - row_peak);
-            total += expf(x_7 - row_peak);
+            total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += expf(x_1 - row_peak);
+            total_1 += expf(x_2 - row_peak);
+            total_1 += expf(x_3 - row_peak);
+            total_1 += expf(x_4 - row_peak);
+            total_1 += expf(x_5 - row_peak);
+            total_1 += expf(x_6 - row_peak);
+            total_1 += expf(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -801,36 +837,36 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        total += expf(x_0 - row_peak);
-        total += expf(x_1 - row_peak);
-        total += expf(x_2 - row_peak);
-        total += expf(x_3 - row_peak);
-        total += expf(x_4 - row_peak);
-        total += expf(x_5 - row_peak);
-        total += expf(x_6 - row_peak);
-        total += expf(x_7 - row_peak);
+        total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += expf(x_1 - row_peak);
+        total_1 += expf(x_2 - row_peak);
+        total_1 += expf(x_3 - row_peak);
+        total_1 += expf(x_4 - row_peak);
+        total_1 += expf(x_5 - row_peak);
+        total_1 += expf(x_6 - row_peak);
+        total_1 += expf(x_7 - row_peak);
     }
-    const int lane_1 = tid & 31;  // softmax.py:33
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, total, lane_1 ^ (1 << step));
-        total += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = total;
+        partials_1[tid >> 5] = total_1;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -838,19 +874,18 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = expf(x_0 - row_peak) * scale;
-            const float out_1 = expf(x_1 - row_peak) * scale;
-            const float out_2 = expf(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(uint4*)&out[row * params.out_extent_1 + col] = make_uint4(
                 (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-                (encode_bf16_f32(out_2) | (encode_bf16_f32(expf(x_3 - row_peak) * scale) << 16u)),
-                (encode_bf16_f32(expf(x_4 - row_peak) * scale) | (encode_bf16_f32(expf(x_5 - row_peak) * scale) << 16u)),
-                encode_bf16_f32(expf(x_6 - row_peak) * scale) | (encode_bf16_f32(expf(x_7 - row_peak) * scale) << 16u)
+                (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+                (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+                encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -859,14 +894,13 @@ extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        const float out_0 = expf(x_0 - row_peak) * scale;
-        const float out_1 = expf(x_1 - row_peak) * scale;
-        const float out_2 = expf(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(uint4*)&out[row * params.out_extent_1 + col] = make_uint4(
             (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-            (encode_bf16_f32(out_2) | (encode_bf16_f32(expf(x_3 - row_peak) * scale) << 16u)),
-            (encode_bf16_f32(expf(x_4 - row_peak) * scale) | (encode_bf16_f32(expf(x_5 - row_peak) * scale) << 16u)),
-            encode_bf16_f32(expf(x_6 - row_peak) * scale) | (encode_bf16_f32(expf(x_7 - row_peak) * scale) << 16u)
+            (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+            (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+            encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -882,8 +916,8 @@ typedef struct {
     unsigned padding_2;
 } softmax_long_f32_Params;
 
-// The softmax of rows too long for registers, reading each only twice. Launch a block for each.
-// From softmax.py:52
+// The softmax of each row. Launch a block for each.
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_long_f32(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -893,49 +927,67 @@ extern "C" __global__ void __launch_bounds__(256) softmax_long_f32(
     __shared__ float partials_1[8];
     const int row = (int)blockIdx.x;
     const int tid = (int)threadIdx.x;
-    const int cols = params.x_extent_1;  // softmax.py:55
-    float peak = -__int_as_float(0x7F800000);  // softmax.py:58
-    float total = 0.0f;  // softmax.py:59
-    const int spare = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = 0; start < cols; start += 2048) {  // softmax.py:60
-        const int first = start + tid;  // softmax.py:61
-        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const float new_peak = ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:62
-        const float shift = (new_peak > -__int_as_float(0x7F800000)) ? new_peak : 0.0f;  // softmax.py:64
-        total *= expf(peak - shift);  // softmax.py:65
-        total += expf(chunk_0 - shift);  // softmax.py:67
-        total += expf(chunk_1 - shift);
-        total += expf(chunk_2 - shift);
-        total += expf(chunk_3 - shift);
-        total += expf(chunk_4 - shift);
-        total += expf(chunk_5 - shift);
-        total += expf(chunk_6 - shift);
-        total += expf(chunk_7 - shift);
-        peak = new_peak;  // softmax.py:68
+    const int cols = params.x_extent_1;  // softmax_passes.py:114
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const float new_peak = ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_1 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = expf(peak - shift_1);  // softmax_passes.py:82
+        total *= decay;  // softmax_passes.py:84
+        const float term = expf(chunk_0 - shift_1);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        const float term_1 = expf(chunk_1 - shift_1);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        const float term_2 = expf(chunk_2 - shift_1);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        const float term_3 = expf(chunk_3 - shift_1);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        const float term_4 = expf(chunk_4 - shift_1);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        const float term_5 = expf(chunk_5 - shift_1);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        const float term_6 = expf(chunk_6 - shift_1);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        const float term_7 = expf(chunk_7 - shift_1);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        peak = new_peak;  // softmax_passes.py:85
     }
-    float value = peak;  // softmax.py:69
+    float value = peak;  // softmax_passes.py:86
     const int lane = tid & 31;
     #pragma unroll
     for (int step = 0; step < 5; step++) {
@@ -946,77 +998,1809 @@ extern "C" __global__ void __launch_bounds__(256) softmax_long_f32(
         partials[tid >> 5] = value;
     }
     __syncthreads();
-    float row_peak = partials[0];
+    float total_1 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = ff_max(row_peak, partials[k]);
+        total_1 = ff_max(total_1, partials[k]);
     }
-    float value_1 = total * expf(peak - row_peak);  // softmax.py:70
-    const int lane_1 = tid & 31;
+    const float row_peak = shift(total_1);
+    const float decay = expf(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    const int lane_1 = tid & 31;  // softmax_passes.py:116
     #pragma unroll
     for (int step = 0; step < 5; step++) {
-        const float word = __shfl_sync(0xFFFFFFFFu, value_1, lane_1 ^ (1 << step));
-        value_1 += word;
+        const float word = __shfl_sync(0xFFFFFFFFu, total_2, lane_1 ^ (1 << step));
+        total_2 += word;
     }
     if ((tid & 31) == 0) {
-        partials_1[tid >> 5] = value_1;
+        partials_1[tid >> 5] = total_2;
     }
     __syncthreads();
-    float total_1 = partials_1[0];
+    float total_3 = partials_1[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials_1[k];
+        total_3 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
-    const int spare_1 = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax.py:72
-        const int first = start + tid;  // softmax.py:73
-        const float value_2 = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare_1)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value_2 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare_1)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_3 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare_1)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_4 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare_1)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_5 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare_1)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_6 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare_1)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_7 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_8 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare_1)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_8 : -__int_as_float(0x7F800000);  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_9 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare_1)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_9 : -__int_as_float(0x7F800000);  // softmax.py:47
-        if (first < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + first] = expf(chunk_0 - row_peak) * scale;  // softmax.py:77
+    const float factor = inverse(total_3);
+    const int end_1 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:118
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_1) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_1) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_1) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_1) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_1) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_1) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_1) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_1) ? value_8 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        if (run < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run] = result(chunk_0 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col] = expf(chunk_1 - row_peak) * scale;  // softmax.py:77
+        if (run_1 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_1] = result(chunk_1 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_1 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_1] = expf(chunk_2 - row_peak) * scale;  // softmax.py:77
+        if (run_2 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_2] = result(chunk_2 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_2 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_2] = expf(chunk_3 - row_peak) * scale;  // softmax.py:77
+        if (run_3 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_3] = result(chunk_3 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_3 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_3] = expf(chunk_4 - row_peak) * scale;  // softmax.py:77
+        if (run_4 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_4] = result(chunk_4 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_4 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_4] = expf(chunk_5 - row_peak) * scale;  // softmax.py:77
+        if (run_5 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_5] = result(chunk_5 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_5 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_5] = expf(chunk_6 - row_peak) * scale;  // softmax.py:77
+        if (run_6 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_6] = result(chunk_6 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_6 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_6] = expf(chunk_7 - row_peak) * scale;  // softmax.py:77
+        if (run_7 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_7] = result(chunk_7 - row_peak, factor);  // softmax_passes.py:123
         }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    unsigned padding;
+    unsigned padding_1;
+    unsigned padding_2;
+} log_softmax_f32_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// From softmax.py:36
+extern "C" __global__ void __launch_bounds__(256) log_softmax_f32(
+    const float* __restrict__ x,
+    float* __restrict__ out,
+    const log_softmax_f32_Params params
+) {
+    float x_held[16];
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = ff_max(peak, x_held[k]);  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = ff_max(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
+    }
+    const int lane = tid & 31;  // softmax_passes.py:103
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
+        peak = ff_max(peak, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = peak;
+    }
+    __syncthreads();
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = ff_max(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += expf(x_held[k] - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += expf(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
+    }
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_1;
+    }
+    __syncthreads();
+    float total_2 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = logf(total_2);
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result_1(x_held[k] - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result_1(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    unsigned padding;
+    unsigned padding_1;
+    unsigned padding_2;
+} log_softmax_f32_wide_rows_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:36
+extern "C" __global__ void __launch_bounds__(256) log_softmax_f32_wide_rows(
+    const float* __restrict__ x,
+    float* __restrict__ out,
+    const log_softmax_f32_wide_rows_Params params
+) {
+    float x_held[16];
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            peak = ff_max(peak, x_0);  // softmax_passes.py:102
+            peak = ff_max(peak, x_1);
+            peak = ff_max(peak, x_2);
+            peak = ff_max(peak, x_3);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = ff_max(peak, x_run.x);  // softmax_passes.py:102
+        peak = ff_max(peak, x_run.y);
+        peak = ff_max(peak, x_run.z);
+        peak = ff_max(peak, x_run.w);
+    }
+    const int lane = tid & 31;  // softmax_passes.py:103
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
+        peak = ff_max(peak, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = peak;
+    }
+    __syncthreads();
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = ff_max(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            total_1 += expf(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += expf(x_1 - row_peak);
+            total_1 += expf(x_2 - row_peak);
+            total_1 += expf(x_3 - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += expf(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += expf(x_run.y - row_peak);
+        total_1 += expf(x_run.z - row_peak);
+        total_1 += expf(x_run.w - row_peak);
+    }
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_1;
+    }
+    __syncthreads();
+    float total_2 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = logf(total_2);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+                result_1(x_0 - row_peak, factor),
+                result_1(x_1 - row_peak, factor),
+                result_1(x_held[k * 4 + 2] - row_peak, factor),
+                result_1(x_held[k * 4 + 3] - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+            result_1(x_run.x - row_peak, factor),
+            result_1(x_run.y - row_peak, factor),
+            result_1(x_run.z - row_peak, factor),
+            result_1(x_run.w - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:42
+extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_f32(
+    const float* __restrict__ x,
+    const float* __restrict__ mask,
+    float* __restrict__ out,
+    const softmax_scaled_masked_f32_Params params
+) {
+    float x_held[8];
+    float mask_held[8];
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+            mask_held[k] = mask[row * params.mask_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = ff_max(peak, fmaf(x_held[k], params.scale, mask_held[k]));  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = ff_max(peak, fmaf(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]));  // softmax_passes.py:102
+    }
+    const int lane = tid & 31;  // softmax_passes.py:103
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
+        peak = ff_max(peak, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = peak;
+    }
+    __syncthreads();
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = ff_max(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += expf(fmaf(x_held[k], params.scale, mask_held[k]) - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += expf(fmaf(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak);  // softmax_passes.py:106
+    }
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_1;
+    }
+    __syncthreads();
+    float total_2 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result(fmaf(x_held[k], params.scale, mask_held[k]) - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(fmaf(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_wide_rows_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:42
+extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_f32_wide_rows(
+    const float* __restrict__ x,
+    const float* __restrict__ mask,
+    float* __restrict__ out,
+    const softmax_scaled_masked_f32_wide_rows_Params params
+) {
+    float x_held[8];
+    float mask_held[8];
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            const float4 mask_run = *(const float4*)&mask[row * params.mask_extent_1 + col];
+            mask_held[k * 4] = mask_run.x;
+            mask_held[k * 4 + 1] = mask_run.y;
+            mask_held[k * 4 + 2] = mask_run.z;
+            mask_held[k * 4 + 3] = mask_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            peak = ff_max(peak, fmaf(x_0, params.scale, mask_0));  // softmax_passes.py:102
+            peak = ff_max(peak, fmaf(x_1, params.scale, mask_1));
+            peak = ff_max(peak, fmaf(x_2, params.scale, mask_2));
+            peak = ff_max(peak, fmaf(x_3, params.scale, mask_3));
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(const float4*)&mask[row * params.mask_extent_1 + col];
+        peak = ff_max(peak, fmaf(x_run.x, params.scale, mask_run.x));  // softmax_passes.py:102
+        peak = ff_max(peak, fmaf(x_run.y, params.scale, mask_run.y));
+        peak = ff_max(peak, fmaf(x_run.z, params.scale, mask_run.z));
+        peak = ff_max(peak, fmaf(x_run.w, params.scale, mask_run.w));
+    }
+    const int lane = tid & 31;  // softmax_passes.py:103
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, peak, lane ^ (1 << step));
+        peak = ff_max(peak, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = peak;
+    }
+    __syncthreads();
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = ff_max(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            total_1 += expf(fmaf(x_0, params.scale, mask_0) - row_peak);  // softmax_passes.py:106
+            total_1 += expf(fmaf(x_1, params.scale, mask_1) - row_peak);
+            total_1 += expf(fmaf(x_2, params.scale, mask_2) - row_peak);
+            total_1 += expf(fmaf(x_3, params.scale, mask_3) - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(const float4*)&mask[row * params.mask_extent_1 + col];
+        total_1 += expf(fmaf(x_run.x, params.scale, mask_run.x) - row_peak);  // softmax_passes.py:106
+        total_1 += expf(fmaf(x_run.y, params.scale, mask_run.y) - row_peak);
+        total_1 += expf(fmaf(x_run.z, params.scale, mask_run.z) - row_peak);
+        total_1 += expf(fmaf(x_run.w, params.scale, mask_run.w) - row_peak);
+    }
+    const int lane_1 = tid & 31;  // softmax_passes.py:107
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_1, lane_1 ^ (1 << step));
+        total_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_1;
+    }
+    __syncthreads();
+    float total_2 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+                result(fmaf(x_0, params.scale, mask_0) - row_peak, factor),
+                result(fmaf(x_1, params.scale, mask_1) - row_peak, factor),
+                result(fmaf(x_2, params.scale, mask_2) - row_peak, factor),
+                result(fmaf(x_3, params.scale, mask_3) - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(const float4*)&mask[row * params.mask_extent_1 + col];
+        *(float4*)&out[row * params.out_extent_1 + col] = make_float4(  // softmax_passes.py:109
+            result(fmaf(x_run.x, params.scale, mask_run.x) - row_peak, factor),
+            result(fmaf(x_run.y, params.scale, mask_run.y) - row_peak, factor),
+            result(fmaf(x_run.z, params.scale, mask_run.z) - row_peak, factor),
+            result(fmaf(x_run.w, params.scale, mask_run.w) - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    unsigned padding;
+} softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+extern "C" __global__ void __launch_bounds__(256) softmax_backward_f32(
+    const float* __restrict__ dy,
+    const float* __restrict__ x,
+    float* __restrict__ dx,
+    const softmax_backward_f32_Params params
+) {
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    __shared__ float partials_2[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = expf(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = expf(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = expf(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = expf(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = expf(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = expf(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = expf(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = expf(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = expf(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, value, lane ^ (1 << step));
+        value = ff_max(value, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = value;
+    }
+    __syncthreads();
+    float total_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_1 = ff_max(total_1, partials[k]);
+    }
+    const float row_peak = shift(total_1);
+    const float decay = expf(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    float weighted_1 = weighted * decay;
+    const int lane_1 = tid & 31;  // softmax_passes.py:163
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_2, lane_1 ^ (1 << step));
+        total_2 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_2;
+    }
+    __syncthreads();
+    float total_3 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, weighted_1, lane_2 ^ (1 << step));
+        weighted_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_2[tid >> 5] = weighted_1;
+    }
+    __syncthreads();
+    float weighted_2 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_2 += partials_2[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_2 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * inverse_2 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * inverse_2 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * inverse_2 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * inverse_2 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * inverse_2 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * inverse_2 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * inverse_2 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * inverse_2 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    unsigned padding;
+} log_softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+extern "C" __global__ void __launch_bounds__(256) log_softmax_backward_f32(
+    const float* __restrict__ dy,
+    const float* __restrict__ x,
+    float* __restrict__ dx,
+    const log_softmax_backward_f32_Params params
+) {
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    __shared__ float partials_2[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = expf(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = expf(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = expf(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = expf(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = expf(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = expf(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = expf(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = expf(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = expf(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, value, lane ^ (1 << step));
+        value = ff_max(value, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = value;
+    }
+    __syncthreads();
+    float total_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_1 = ff_max(total_1, partials[k]);
+    }
+    const float row_peak = shift(total_1);
+    const float decay = expf(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    const int lane_1 = tid & 31;  // softmax_passes.py:163
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_2, lane_1 ^ (1 << step));
+        total_2 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_2;
+    }
+    __syncthreads();
+    float total_3 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, weighted, lane_2 ^ (1 << step));
+        weighted += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_2[tid >> 5] = weighted;
+    }
+    __syncthreads();
+    float weighted_1 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_1 += partials_2[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_1 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = chunk_0_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = chunk_1_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = chunk_2_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = chunk_3_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = chunk_4_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = chunk_5_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = chunk_6_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = chunk_7_1 - term * sums_2;  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    unsigned padding;
+    unsigned padding_1;
+} softmax_scaled_masked_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:65
+extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_backward_f32(
+    const float* __restrict__ dy,
+    const float* __restrict__ x,
+    const float* __restrict__ mask,
+    float* __restrict__ dx,
+    const softmax_scaled_masked_backward_f32_Params params
+) {
+    __shared__ float partials[8];
+    __shared__ float partials_1[8];
+    __shared__ float partials_2[8];
+    const int row = (int)blockIdx.x;
+    const int tid = (int)threadIdx.x;
+    float peak = -__int_as_float(0x7F800000);  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = fmaf(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = fmaf(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = fmaf(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = fmaf(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = fmaf(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = fmaf(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = fmaf(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = fmaf(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(ff_max(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = expf(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = expf(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = expf(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = expf(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = expf(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = expf(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = expf(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = expf(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = expf(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, value, lane ^ (1 << step));
+        value = ff_max(value, word);
+    }
+    if ((tid & 31) == 0) {
+        partials[tid >> 5] = value;
+    }
+    __syncthreads();
+    float total_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_1 = ff_max(total_1, partials[k]);
+    }
+    const float row_peak = shift_1(total_1);
+    const float decay = expf(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    float weighted_1 = weighted * decay;
+    const int lane_1 = tid & 31;  // softmax_passes.py:163
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, total_2, lane_1 ^ (1 << step));
+        total_2 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_1[tid >> 5] = total_2;
+    }
+    __syncthreads();
+    float total_3 = partials_1[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & 31;
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const float word = __shfl_sync(0xFFFFFFFFu, weighted_1, lane_2 ^ (1 << step));
+        weighted_1 += word;
+    }
+    if ((tid & 31) == 0) {
+        partials_2[tid >> 5] = weighted_1;
+    }
+    __syncthreads();
+    float weighted_2 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_2 += partials_2[k];
+    }
+    const float inverse_2 = inverse_1(total_3);  // softmax_passes.py:164
+    const float sums_1 = inverse_2 * params.scale;  // softmax_passes.py:165
+    const float sums_2 = weighted_2 * inverse_2;
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = fmaf(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = fmaf(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = fmaf(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = fmaf(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = fmaf(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = fmaf(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = fmaf(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = fmaf(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -__int_as_float(0x7F800000);  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * sums_1 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * sums_1 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * sums_1 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * sums_1 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * sums_1 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * sums_1 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * sums_1 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = expf(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * sums_1 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// From <fused logsumexp_reduce>:1
+extern "C" __global__ void __launch_bounds__(256) logsumexp_f32(
+    const float* __restrict__ x,
+    float* __restrict__ out,
+    const logsumexp_f32_Params params
+) {
+    __shared__ unsigned char partials_0[8];
+    __shared__ float partials_1[8];
+    __shared__ float partials_2[8];
+    const int row = (int)blockIdx.x;
+    const int thread = (int)threadIdx.x;
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float x_value = x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
+            const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
+            const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = ff_max(x_value, x_value_1);  // softmax.py:90
+            const float part_1 = 1.0f + expf(-fabsf(gap));
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = ff_max(x_value_2, x_value_3);  // softmax.py:90
+            const float part_1_1 = 1.0f + expf(-fabsf(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * expf(-fabsf(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * expf(-fabsf(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * expf(-fabsf(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    const int lane = thread & 31;  // <fused logsumexp_reduce>:34
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const int operand = lane ^ (1 << step);
+        const int word = __shfl_sync(0xFFFFFFFFu, (int)total_0, operand);
+        float word_1 = __shfl_sync(0xFFFFFFFFu, total_1_0, operand);
+        float word_2 = __shfl_sync(0xFFFFFFFFu, total_1_1, operand);
+        bool other_0 = word != 0;
+        if ((lane & (1 << step)) != 0) {
+            const bool t = other_0;
+            const float t_1 = word_1;
+            const float t_2 = word_2;
+            const bool t_3 = total_0;
+            const float t_4 = total_1_0;
+            const float t_5 = total_1_1;
+            total_0 = t;
+            total_1_0 = t_1;
+            total_1_1 = t_2;
+            other_0 = t_3;
+            word_1 = t_4;
+            word_2 = t_5;
+        }
+        const bool left_0 = total_0;
+        const float left_1_0 = total_1_0;
+        const float left_1_1 = total_1_1;
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (other_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == word_1) ? 0.0f : left_1_0 - word_1;
+                const float higher = (gap > 0.0f) ? left_1_1 : word_2;
+                const float lower = (gap > 0.0f) ? word_2 : left_1_1;
+                const float t = ff_max(left_1_0, word_1);
+                const float t_1 = higher + lower * expf(-fabsf(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = word_1;
+                chosen_1 = word_2;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_0 = left_0 || other_0;
+        total_1_0 = result_2;
+        total_1_1 = result_3;
+    }
+    if ((thread & 31) == 0) {
+        const int index = thread >> 5;
+        partials_0[index] = (unsigned char)total_0;
+        partials_1[index] = total_1_0;
+        partials_2[index] = total_1_1;
+    }
+    __syncthreads();
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = ff_max(left_1_0, right_1_0);
+                const float t_1 = higher + lower * expf(-fabsf(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -__int_as_float(0x7F800000);  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_wide_rows_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From <fused logsumexp_reduce>:1
+extern "C" __global__ void __launch_bounds__(256) logsumexp_f32_wide_rows(
+    const float* __restrict__ x,
+    float* __restrict__ out,
+    const logsumexp_f32_wide_rows_Params params
+) {
+    __shared__ unsigned char partials_0[8];
+    __shared__ float partials_1[8];
+    __shared__ float partials_2[8];
+    const int row = (int)blockIdx.x;
+    const int thread = (int)threadIdx.x;
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = ff_max(x_run.x, x_run.y);  // softmax.py:90
+            const float part_1 = 1.0f + expf(-fabsf(gap));
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = ff_max(x_run.z, x_run.w);  // softmax.py:90
+            const float part_1_1 = 1.0f + expf(-fabsf(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * expf(-fabsf(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * expf(-fabsf(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * expf(-fabsf(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    const int lane = thread & 31;  // <fused logsumexp_reduce>:34
+    #pragma unroll
+    for (int step = 0; step < 5; step++) {
+        const int operand = lane ^ (1 << step);
+        const int word = __shfl_sync(0xFFFFFFFFu, (int)total_0, operand);
+        float word_1 = __shfl_sync(0xFFFFFFFFu, total_1_0, operand);
+        float word_2 = __shfl_sync(0xFFFFFFFFu, total_1_1, operand);
+        bool other_0 = word != 0;
+        if ((lane & (1 << step)) != 0) {
+            const bool t = other_0;
+            const float t_1 = word_1;
+            const float t_2 = word_2;
+            const bool t_3 = total_0;
+            const float t_4 = total_1_0;
+            const float t_5 = total_1_1;
+            total_0 = t;
+            total_1_0 = t_1;
+            total_1_1 = t_2;
+            other_0 = t_3;
+            word_1 = t_4;
+            word_2 = t_5;
+        }
+        const bool left_0 = total_0;
+        const float left_1_0 = total_1_0;
+        const float left_1_1 = total_1_1;
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (other_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == word_1) ? 0.0f : left_1_0 - word_1;
+                const float higher = (gap > 0.0f) ? left_1_1 : word_2;
+                const float lower = (gap > 0.0f) ? word_2 : left_1_1;
+                const float t = ff_max(left_1_0, word_1);
+                const float t_1 = higher + lower * expf(-fabsf(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = word_1;
+                chosen_1 = word_2;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_0 = left_0 || other_0;
+        total_1_0 = result_2;
+        total_1_1 = result_3;
+    }
+    if ((thread & 31) == 0) {
+        const int index = thread >> 5;
+        partials_0[index] = (unsigned char)total_0;
+        partials_1[index] = total_1_0;
+        partials_2[index] = total_1_1;
+    }
+    __syncthreads();
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = ff_max(left_1_0, right_1_0);
+                const float t_1 = higher + lower * expf(-fabsf(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -__int_as_float(0x7F800000);  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
     }
 }

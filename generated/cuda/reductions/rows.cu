@@ -4719,7 +4719,7 @@ typedef struct {
 extern "C" __global__ void __launch_bounds__(256) cumsum_from_parts_f32(
     const float* __restrict__ x,
     const float* __restrict__ parts,
-    float* out,
+    float* __restrict__ out,
     const cumsum_from_parts_f32_Params params
 ) {
     __shared__ float slots[256];
@@ -5015,7 +5015,7 @@ typedef struct {
 extern "C" __global__ void __launch_bounds__(256) cumsum_from_parts_f32_wide_rows(
     const float* __restrict__ x,
     const float* __restrict__ parts,
-    float* out,
+    float* __restrict__ out,
     const cumsum_from_parts_f32_wide_rows_Params params
 ) {
     __shared__ float slots[256];
@@ -5303,7 +5303,7 @@ typedef struct {
 // From <fused cumprod_scan>:1
 extern "C" __global__ void __launch_bounds__(256) cumprod_f32(
     const float* __restrict__ x,
-    float* out,
+    float* __restrict__ out,
     const cumprod_f32_Params params
 ) {
     __shared__ float slots[256];
@@ -5514,7 +5514,7 @@ typedef struct {
 // From <fused cumprod_scan>:1
 extern "C" __global__ void __launch_bounds__(256) cumprod_f32_wide_rows(
     const float* __restrict__ x,
-    float* out,
+    float* __restrict__ out,
     const cumprod_f32_wide_rows_Params params
 ) {
     __shared__ float slots[256];
@@ -6025,7 +6025,7 @@ typedef struct {
 extern "C" __global__ void __launch_bounds__(256) exclusive_scan_from_parts_i32(
     const int* __restrict__ x,
     const int* __restrict__ parts,
-    int* out,
+    int* __restrict__ out,
     const exclusive_scan_from_parts_i32_Params params
 ) {
     __shared__ int slots[256];
@@ -6319,7 +6319,7 @@ typedef struct {
 extern "C" __global__ void __launch_bounds__(256) exclusive_scan_from_parts_i32_wide_rows(
     const int* __restrict__ x,
     const int* __restrict__ parts,
-    int* out,
+    int* __restrict__ out,
     const exclusive_scan_from_parts_i32_wide_rows_Params params
 ) {
     __shared__ int slots[256];

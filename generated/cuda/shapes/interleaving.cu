@@ -12,7 +12,7 @@ typedef struct {
 } join_2_u32_Params;
 
 // The first `PIECES` of four matrices, side by side. Launch (rows / 4, columns) threads, rounded up.
-// From interleaving.py:33
+// From interleaving.py:35
 extern "C" __global__ void __launch_bounds__(128) join_2_u32(
     const unsigned* __restrict__ a,
     const unsigned* __restrict__ b,
@@ -27,38 +27,139 @@ extern "C" __global__ void __launch_bounds__(128) join_2_u32(
     }
     const int col = (int)((unsigned)index % (unsigned)params.threads_1);
     const int first = (int)((unsigned)index / (unsigned)params.threads_1);
-    const int step = params.threads_0;  // interleaving.py:35
+    const int step = params.threads_0;  // interleaving.py:37
     const int last = params.out_extent_0 - 1;
-    const int row = min(first, last);  // interleaving.py:38
-    unsigned word = a[row * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const int row = min(first, last);  // interleaving.py:40
+    unsigned word = a[row * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start = params.a_extent_1;
-    const unsigned later = b[row * params.b_extent_1 + min(max(col - start, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word = (col >= start) ? later : word;  // interleaving.py:27
-    const int row_1 = min(first + step, last);  // interleaving.py:38
-    unsigned word_1 = a[row_1 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const unsigned later = b[row * params.b_extent_1 + min(max(col - start, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word = (col >= start) ? later : word;  // interleaving.py:29
+    const int row_1 = min(first + step, last);  // interleaving.py:40
+    unsigned word_1 = a[row_1 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_1 = params.a_extent_1;
-    const unsigned later_1 = b[row_1 * params.b_extent_1 + min(max(col - start_1, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_1 = (col >= start_1) ? later_1 : word_1;  // interleaving.py:27
-    const int row_2 = min(first + 2 * step, last);  // interleaving.py:38
-    unsigned word_2 = a[row_2 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const unsigned later_1 = b[row_1 * params.b_extent_1 + min(max(col - start_1, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_1 = (col >= start_1) ? later_1 : word_1;  // interleaving.py:29
+    const int row_2 = min(first + 2 * step, last);  // interleaving.py:40
+    unsigned word_2 = a[row_2 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_2 = params.a_extent_1;
-    const unsigned later_2 = b[row_2 * params.b_extent_1 + min(max(col - start_2, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_2 = (col >= start_2) ? later_2 : word_2;  // interleaving.py:27
-    const int row_3 = min(first + 3 * step, last);  // interleaving.py:38
-    unsigned word_3 = a[row_3 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const unsigned later_2 = b[row_2 * params.b_extent_1 + min(max(col - start_2, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_2 = (col >= start_2) ? later_2 : word_2;  // interleaving.py:29
+    const int row_3 = min(first + 3 * step, last);  // interleaving.py:40
+    unsigned word_3 = a[row_3 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_3 = params.a_extent_1;
-    const unsigned later_3 = b[row_3 * params.b_extent_1 + min(max(col - start_3, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_3 = (col >= start_3) ? later_3 : word_3;  // interleaving.py:27
-    if (first <= last) {  // interleaving.py:40
-        out[first * params.out_extent_1 + col] = word;  // interleaving.py:41
+    const unsigned later_3 = b[row_3 * params.b_extent_1 + min(max(col - start_3, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_3 = (col >= start_3) ? later_3 : word_3;  // interleaving.py:29
+    if (first <= last) {  // interleaving.py:42
+        out[first * params.out_extent_1 + col] = word;  // interleaving.py:43
     }
-    if (first + step <= last) {  // interleaving.py:40
-        out[(first + step) * params.out_extent_1 + col] = word_1;  // interleaving.py:41
+    if (first + step <= last) {  // interleaving.py:42
+        out[(first + step) * params.out_extent_1 + col] = word_1;  // interleaving.py:43
     }
-    if (first + 2 * step <= last) {  // interleaving.py:40
-        out[(first + 2 * step) * params.out_extent_1 + col] = word_2;  // interleaving.py:41
+    if (first + 2 * step <= last) {  // interleaving.py:42
+        out[(first + 2 * step) * params.out_extent_1 + col] = word_2;  // interleaving.py:43
     }
-    if (first + 3 * step <= last) {  // interleaving.py:40
-        out[(first + 3 * step) * params.out_extent_1 + col] = word_3;  // interleaving.py:41
+    if (first + 3 * step <= last) {  // interleaving.py:42
+        out[(first + 3 * step) * params.out_extent_1 + col] = word_3;  // interleaving.py:43
+    }
+}
+
+typedef struct {
+    int blocks;
+    int a_extent_0;
+    int b_extent_0;
+    int c_extent_0;
+    int out_extent_0;
+    unsigned padding;
+    unsigned padding_1;
+    unsigned padding_2;
+} join_3_columns_u32_Params;
+
+// As `join_rows`, for flattened matrices of these widths. Launch a block for every `ROWS` rows.
+//
+// `ROWS` is a multiple of the block's size.
+// From interleaving.py:47
+extern "C" __global__ void __launch_bounds__(256) join_3_columns_u32(
+    const unsigned* __restrict__ a,
+    const unsigned* __restrict__ b,
+    const unsigned* __restrict__ c,
+    const unsigned* __restrict__ d,
+    unsigned* __restrict__ out,
+    const join_3_columns_u32_Params params
+) {
+    __shared__ unsigned staged[3072];
+    const int block = (int)blockIdx.x;
+    const int n = (int)threadIdx.x;
+    const int first = block * 1024;  // interleaving.py:54
+    const unsigned word = a[first + min(n, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3] = word;  // interleaving.py:61
+    const int n_1 = 256 + n;  // interleaving.py:59
+    const unsigned word_1 = a[first + min(n_1, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3] = word_1;  // interleaving.py:61
+    const int n_2 = 512 + n;  // interleaving.py:59
+    const unsigned word_2 = a[first + min(n_2, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3] = word_2;  // interleaving.py:61
+    const int n_3 = 768 + n;  // interleaving.py:59
+    const unsigned word_3 = a[first + min(n_3, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3] = word_3;  // interleaving.py:61
+    const unsigned word_4 = b[first + min(n, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3 + 1] = word_4;  // interleaving.py:61
+    const unsigned word_5 = b[first + min(n_1, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3 + 1] = word_5;  // interleaving.py:61
+    const unsigned word_6 = b[first + min(n_2, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3 + 1] = word_6;  // interleaving.py:61
+    const unsigned word_7 = b[first + min(n_3, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3 + 1] = word_7;  // interleaving.py:61
+    const unsigned word_8 = c[first + min(n, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3 + 2] = word_8;  // interleaving.py:61
+    const unsigned word_9 = c[first + min(n_1, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3 + 2] = word_9;  // interleaving.py:61
+    const unsigned word_10 = c[first + min(n_2, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3 + 2] = word_10;  // interleaving.py:61
+    const unsigned word_11 = c[first + min(n_3, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3 + 2] = word_11;  // interleaving.py:61
+    __syncthreads();  // interleaving.py:63
+    if (n < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n] = staged[n];  // interleaving.py:67
+    }
+    if (n_1 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_1] = staged[n_1];  // interleaving.py:67
+    }
+    if (n_2 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_2] = staged[n_2];  // interleaving.py:67
+    }
+    if (n_3 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_3] = staged[n_3];  // interleaving.py:67
+    }
+    const int n_4 = 1024 + n;  // interleaving.py:65
+    if (n_4 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_4] = staged[n_4];  // interleaving.py:67
+    }
+    const int n_5 = 1280 + n;  // interleaving.py:65
+    if (n_5 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_5] = staged[n_5];  // interleaving.py:67
+    }
+    const int n_6 = 1536 + n;  // interleaving.py:65
+    if (n_6 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_6] = staged[n_6];  // interleaving.py:67
+    }
+    const int n_7 = 1792 + n;  // interleaving.py:65
+    if (n_7 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_7] = staged[n_7];  // interleaving.py:67
+    }
+    const int n_8 = 2048 + n;  // interleaving.py:65
+    if (n_8 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_8] = staged[n_8];  // interleaving.py:67
+    }
+    const int n_9 = 2304 + n;  // interleaving.py:65
+    if (n_9 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_9] = staged[n_9];  // interleaving.py:67
+    }
+    const int n_10 = 2560 + n;  // interleaving.py:65
+    if (n_10 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_10] = staged[n_10];  // interleaving.py:67
+    }
+    const int n_11 = 2816 + n;  // interleaving.py:65
+    if (n_11 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_11] = staged[n_11];  // interleaving.py:67
     }
 }

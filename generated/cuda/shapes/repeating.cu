@@ -32,7 +32,7 @@ typedef struct {
 // From <fused repeat_scan>:1
 extern "C" __global__ void __launch_bounds__(256) repeat_ends_i32(
     const int* __restrict__ count,
-    int* out,
+    int* __restrict__ out,
     const repeat_ends_i32_Params params
 ) {
     __shared__ int slots[256];
@@ -243,7 +243,7 @@ typedef struct {
 // From <fused repeat_scan>:1
 extern "C" __global__ void __launch_bounds__(256) repeat_ends_i32_wide_rows(
     const int* __restrict__ count,
-    int* out,
+    int* __restrict__ out,
     const repeat_ends_i32_wide_rows_Params params
 ) {
     __shared__ int slots[256];

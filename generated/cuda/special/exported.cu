@@ -1318,91 +1318,6 @@ static __device__ __forceinline__ float density_ratio(float a, float b, float x,
     return expf(-decay_2) / (down * up);  // tails.py:144
 }
 
-static __device__ __forceinline__ float quadrature(float a, float b, float x, float y, float shortfall) {
-    const float spread = sqrtf(a * y * y + b * x * x);  // tails.py:150
-    const float distance = shortfall / spread;  // tails.py:151
-    const float width = (sqrtf(distance * distance + 40.0f) - distance) / spread;  // tails.py:152
-    float total = 0.0f + 0.023587668f * density_ratio(a, b, x, y, shortfall, 0.9907803f * width);  // tails.py:155
-    total += 0.05346966f * density_ratio(a, b, x, y, shortfall, 0.9520586f * width);
-    total += 0.080039166f * density_ratio(a, b, x, y, shortfall, 0.88495135f * width);
-    total += 0.10158371f * density_ratio(a, b, x, y, shortfall, 0.793659f * width);
-    total += 0.11674627f * density_ratio(a, b, x, y, shortfall, 0.68391573f * width);
-    total += 0.12457352f * density_ratio(a, b, x, y, shortfall, 0.5626167f * width);
-    total += 0.12457352f * density_ratio(a, b, x, y, shortfall, 0.4373833f * width);
-    total += 0.11674627f * density_ratio(a, b, x, y, shortfall, 0.31608424f * width);
-    total += 0.10158371f * density_ratio(a, b, x, y, shortfall, 0.20634103f * width);
-    total += 0.080039166f * density_ratio(a, b, x, y, shortfall, 0.11504866f * width);
-    total += 0.05346966f * density_ratio(a, b, x, y, shortfall, 0.04794137f * width);
-    total += 0.023587668f * density_ratio(a, b, x, y, shortfall, 0.009219683f * width);
-    return 1.0f / (total * width);  // tails.py:156
-}
-
-static __device__ __forceinline__ float incomplete_beta(float a, float b, float x) {
-    const bool none_below = b == 0.0f || isinf(a);  // incomplete.py:54
-    const bool all_below = a == 0.0f || isinf(b);
-    if (is_negative(a) || is_negative(b) || is_negative(x) || x > 1.0f || (none_below && all_below)) {  // incomplete.py:55
-        return __int_as_float(0x7FC00000);  // incomplete.py:56
-    }
-    if (x == 0.0f || x == 1.0f) {  // incomplete.py:57
-        return x;  // incomplete.py:58
-    }
-    if (none_below || all_below) {  // incomplete.py:59
-        return all_below ? 1.0f : 0.0f;  // incomplete.py:60
-    }
-    float result = 0.0f;
-    if (isfinite(a + b)) {  // incomplete.py:61
-        float y = 1.0f - x;
-        float a_1 = a;  // tails.py:160
-        float b_1 = b;
-        float x_1 = x;
-        const float small = fminf(a_1, b_1);  // tails.py:162
-        const float large = fmaxf(a_1, b_1);
-        const float total = a_1 + b_1;
-        const float lost = large - total + small;  // tails.py:164
-        const float density_slope = (x_1 < y) ? fmaf(-total, x_1, a_1) - lost * x_1 : fmaf(total, y, -b_1) + lost * y;  // tails.py:165
-        const bool is_lower = density_slope >= x_1 - y;  // tails.py:166
-        float shortfall = density_slope;
-        if (!is_lower) {  // tails.py:167
-            const float t = b_1;  // tails.py:168
-            const float t_1 = a_1;
-            const float t_2 = y;
-            const float t_3 = x_1;
-            const float t_4 = -shortfall;
-            a_1 = t;
-            b_1 = t_1;
-            x_1 = t_2;
-            y = t_3;
-            shortfall = t_4;
-        }
-        float log_ = 0.0f;
-        float slope = 0.0f;
-        if (a_1 < 0.5f) {  // tails.py:169
-            const float rest = edge_series(a_1, b_1 * x_1, x_1);  // tails.py:170
-            log_ = log_rising(b_1, a_1, x_1) - log_factorial(a_1) + log1pf(rest);  // tails.py:171
-            slope = a_1 * expf(b_1 * log1pf(-x_1)) / (1.0f + rest);  // tails.py:172
-        } else {
-            const float deviance_1 = deviance(a_1, total * x_1, -shortfall) + deviance(b_1, total * y, shortfall);  // tails.py:174
-            if (small >= 200.0f && deviance_1 < 8.0f) {  // tails.py:175
-                slope = quadrature(a_1, b_1, x_1, y, shortfall);  // tails.py:176
-            } else if (deviance_1 > 1048576.0f) {
-                slope = shortfall;  // tails.py:178
-            } else {
-                slope = continued_fraction(1.0f / a_1, b_1 * x_1, x_1, shortfall);  // tails.py:180
-            }
-            const float growth_2 = scaled_factorial(total) / scaled_factorial(large) / (1.0f + small / large);  // tails.py:181
-            log_ = logf(small / scaled_factorial(small) * growth_2 / slope) - deviance_1;  // tails.py:182
-        }
-        result = probability(is_lower, log_, slope, density_slope);  // incomplete.py:61
-    } else {
-        result = __int_as_float(0x7FC00000);
-    }
-    return result;
-}
-
-static __device__ __forceinline__ float betainc(float a, float b, float x) {
-    return incomplete_beta(real(a), real(b), real(x));  // incomplete.py:67
-}
-
 static __device__ __forceinline__ float below_quantile(float a, float log_lower) {
     if (a < 3.0f) {  // incomplete.py:73
         return expf((log_lower + log_factorial(a)) / a);  // incomplete.py:74
@@ -1497,100 +1412,6 @@ static __device__ __forceinline__ float gamma_quantile(float a, float p) {
 
 static __device__ __forceinline__ float gammaincinv(float a, float p) {
     return gamma_quantile(real(a), real(p));  // incomplete.py:131
-}
-
-static __device__ __forceinline__ float quantile_1(float shapes_0, float shapes_1, float p, float low, float high, float point) {
-    float point_1 = point;  // incomplete.py:86
-    const float log_lower = logf(p);  // incomplete.py:91
-    const float log_upper = log1pf(-p);
-    for (int count = 0; count < 48; count++) {  // incomplete.py:92
-        const float odds = point_1;  // incomplete.py:93
-        float x = odds / (1.0f + odds);  // incomplete.py:136
-        float y = 1.0f / (1.0f + odds);
-        float a = shapes_0;  // tails.py:160
-        float b = shapes_1;
-        const float small = fminf(a, b);  // tails.py:162
-        const float large = fmaxf(a, b);
-        const float total = a + b;
-        const float lost = large - total + small;  // tails.py:164
-        const float density_slope = (x < y) ? fmaf(-total, x, a) - lost * x : fmaf(total, y, -b) + lost * y;  // tails.py:165
-        const bool is_lower = density_slope >= x - y;  // tails.py:166
-        float shortfall = density_slope;
-        if (!is_lower) {  // tails.py:167
-            const float t = b;  // tails.py:168
-            const float t_1 = a;
-            const float t_2 = y;
-            const float t_3 = x;
-            const float t_4 = -shortfall;
-            a = t;
-            b = t_1;
-            x = t_2;
-            y = t_3;
-            shortfall = t_4;
-        }
-        float log_ = 0.0f;
-        float slope = 0.0f;
-        if (a < 0.5f) {  // tails.py:169
-            const float rest = edge_series(a, b * x, x);  // tails.py:170
-            log_ = log_rising(b, a, x) - log_factorial(a) + log1pf(rest);  // tails.py:171
-            slope = a * expf(b * log1pf(-x)) / (1.0f + rest);  // tails.py:172
-        } else {
-            const float deviance_1 = deviance(a, total * x, -shortfall) + deviance(b, total * y, shortfall);  // tails.py:174
-            if (small >= 200.0f && deviance_1 < 8.0f) {  // tails.py:175
-                slope = quadrature(a, b, x, y, shortfall);  // tails.py:176
-            } else if (deviance_1 > 1048576.0f) {
-                slope = shortfall;  // tails.py:178
-            } else {
-                slope = continued_fraction(1.0f / a, b * x, x, shortfall);  // tails.py:180
-            }
-            const float growth_2 = scaled_factorial(total) / scaled_factorial(large) / (1.0f + small / large);  // tails.py:181
-            log_ = logf(small / scaled_factorial(small) * growth_2 / slope) - deviance_1;  // tails.py:182
-        }
-        const float slope_1 = is_lower ? slope : -slope;  // incomplete.py:94
-        const float wanted = is_lower ? log_lower : log_upper;
-        const float step = ff_min(ff_max((wanted - log_) / slope_1, -80.0f), 80.0f);  // incomplete.py:95
-        const float bend = 0.5f * step * (density_slope - slope_1);  // incomplete.py:96
-        const float last = point_1;  // incomplete.py:97
-        point_1 = ff_min(ff_max(point_1 * expf((fabsf(bend) < 0.5f) ? step / (1.0f + bend) : step), low), high);
-        const bool is_close = fabsf(step) * fmaxf(slope, 1.0f) < 0.00034526698f;  // incomplete.py:101
-        const bool is_noise = fabsf(wanted - log_) <= -2.3841858e-07f * wanted;  // incomplete.py:102
-        bool chosen = false;
-        if (!(is_close || is_noise)) {  // incomplete.py:104
-            chosen = fabsf(point_1 - last) <= (2.0f + 0.25f * (float)count) * 1.1920929e-07f * last;
-        } else {
-            chosen = true;
-        }
-        if (chosen) {
-            return point_1;  // incomplete.py:105
-        }
-    }
-    return __int_as_float(0x7FC00000);  // incomplete.py:106
-}
-
-static __device__ __forceinline__ float beta_quantile(float a, float b, float p) {
-    if (is_negative(a) || is_negative(b) || is_negative(p) || a == 0.0f || b == 0.0f || p > 1.0f) {  // incomplete.py:141
-        return __int_as_float(0x7FC00000);  // incomplete.py:142
-    }
-    if (p == 0.0f || p == 1.0f) {  // incomplete.py:143
-        return p;  // incomplete.py:144
-    }
-    if (isinf(a + b)) {  // incomplete.py:145
-        return (isinf(a) == isinf(b)) ? __int_as_float(0x7FC00000) : ((a > b) ? 1.0f : 0.0f);  // incomplete.py:146
-    }
-    const float log_lower = logf(p) - 0.6931472f;  // incomplete.py:148
-    const float log_upper = log1pf(-p) - 0.6931472f;
-    const float low = ff_min(ff_max(below_quantile(a, log_lower) / above_quantile(b, log_lower), 2.3509887e-38f), 67108864.0f);  // incomplete.py:150
-    const float divisor = fmaxf(below_quantile(b, log_upper), 2.3509887e-38f);  // incomplete.py:151
-    const float high = ff_min(ff_max(above_quantile(a, log_upper) / divisor, 2.3509887e-38f), 67108864.0f);  // incomplete.py:152
-    const float odds = quantile_1(a, b, p, low, high, (p <= 0.5f) ? low : high);  // incomplete.py:153
-    if (odds == 2.3509887e-38f) {  // incomplete.py:154
-        return 0.0f;  // incomplete.py:155
-    }
-    return (odds < 1.0f) ? odds / (1.0f + odds) : 1.0f - 1.0f / (1.0f + odds);  // incomplete.py:156
-}
-
-static __device__ __forceinline__ float betaincinv(float a, float b, float p) {
-    return beta_quantile(real(a), real(b), real(p));  // incomplete.py:162
 }
 
 static __device__ __forceinline__ bool is_index(float n) {
@@ -3683,11 +3504,122 @@ extern "C" __global__ void __launch_bounds__(128) betainc_f32(
     float* __restrict__ out,
     const betainc_f32_Params params
 ) {
+    float table[12];
+    float table_1[12];
     const int i = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (i >= params.threads) {
         return;
     }
-    const float result = betainc(a[i], b[i], x[i]);  // <fused betainc>:3
+    float a_1 = a[i];  // <fused betainc>:3
+    float b_1 = b[i];
+    float x_1 = x[i];
+    a_1 = real(a_1);  // incomplete.py:67
+    b_1 = real(b_1);
+    x_1 = real(x_1);
+    const bool none_below = b_1 == 0.0f || isinf(a_1);  // incomplete.py:54
+    const bool all_below = a_1 == 0.0f || isinf(b_1);
+    float result = 0.0f;
+    if (is_negative(a_1) || is_negative(b_1) || is_negative(x_1) || x_1 > 1.0f || (none_below && all_below)) {  // incomplete.py:55
+        result = __int_as_float(0x7FC00000);  // incomplete.py:56
+    } else if (x_1 == 0.0f || x_1 == 1.0f) {
+        result = x_1;  // incomplete.py:58
+    } else if (none_below || all_below) {
+        result = all_below ? 1.0f : 0.0f;  // incomplete.py:60
+    } else {
+        float chosen = 0.0f;
+        if (isfinite(a_1 + b_1)) {  // incomplete.py:61
+            float y = 1.0f - x_1;
+            float a_2 = a_1;  // tails.py:170
+            float b_2 = b_1;
+            float x_2 = x_1;
+            const float small = fminf(a_2, b_2);  // tails.py:172
+            const float large = fmaxf(a_2, b_2);
+            const float total = a_2 + b_2;
+            const float lost = large - total + small;  // tails.py:174
+            const float density_slope = (x_2 < y) ? fmaf(-total, x_2, a_2) - lost * x_2 : fmaf(total, y, -b_2) + lost * y;  // tails.py:175
+            const bool is_lower = density_slope >= x_2 - y;  // tails.py:176
+            float shortfall = density_slope;
+            if (!is_lower) {  // tails.py:177
+                const float t = b_2;  // tails.py:178
+                const float t_1 = a_2;
+                const float t_2 = y;
+                const float t_3 = x_2;
+                const float t_4 = -shortfall;
+                a_2 = t;
+                b_2 = t_1;
+                x_2 = t_2;
+                y = t_3;
+                shortfall = t_4;
+            }
+            float log_ = 0.0f;
+            float slope = 0.0f;
+            if (a_2 < 0.5f) {  // tails.py:179
+                const float rest = edge_series(a_2, b_2 * x_2, x_2);  // tails.py:180
+                log_ = log_rising(b_2, a_2, x_2) - log_factorial(a_2) + log1pf(rest);  // tails.py:181
+                slope = a_2 * expf(b_2 * log1pf(-x_2)) / (1.0f + rest);  // tails.py:182
+            } else {
+                const float deviance_1 = deviance(a_2, total * x_2, -shortfall) + deviance(b_2, total * y, shortfall);  // tails.py:184
+                if (small >= 200.0f && deviance_1 < 8.0f) {  // tails.py:185
+                    const float a_3 = a_2;  // tails.py:186
+                    const float b_3 = b_2;
+                    const float x_3 = x_2;
+                    const float y_1 = y;
+                    const float shortfall_1 = shortfall;
+                    const float spread = sqrtf(a_3 * y_1 * y_1 + b_3 * x_3 * x_3);  // tails.py:159
+                    const float distance = shortfall_1 / spread;  // tails.py:160
+                    const float width = (sqrtf(distance * distance + 40.0f) - distance) / spread;  // tails.py:161
+                    float total_1 = 0.0f;  // tails.py:162
+                    for (int k = 11; k > -1; k--) {  // tails.py:164
+                        #pragma unroll
+                        for (int k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
+                            table[k_1] = 0.0f;
+                        }
+                        table[0] = 0.023587668f;
+                        table[1] = 0.05346966f;
+                        table[2] = 0.080039166f;
+                        table[3] = 0.10158371f;
+                        table[4] = 0.11674627f;
+                        table[5] = 0.12457352f;
+                        table[6] = 0.12457352f;
+                        table[7] = 0.11674627f;
+                        table[8] = 0.10158371f;
+                        table[9] = 0.080039166f;
+                        table[10] = 0.05346966f;
+                        table[11] = 0.023587668f;
+                        const float t = table[k];
+                        #pragma unroll
+                        for (int k_1 = 0; k_1 < 12; k_1++) {
+                            table_1[k_1] = 0.0f;
+                        }
+                        table_1[0] = 0.009219683f;
+                        table_1[1] = 0.04794137f;
+                        table_1[2] = 0.11504866f;
+                        table_1[3] = 0.20634103f;
+                        table_1[4] = 0.31608424f;
+                        table_1[5] = 0.4373833f;
+                        table_1[6] = 0.5626167f;
+                        table_1[7] = 0.68391573f;
+                        table_1[8] = 0.793659f;
+                        table_1[9] = 0.88495135f;
+                        table_1[10] = 0.9520586f;
+                        table_1[11] = 0.9907803f;
+                        total_1 += t * density_ratio(a_3, b_3, x_3, y_1, shortfall_1, table_1[k] * width);
+                    }
+                    slope = 1.0f / (total_1 * width);  // tails.py:186
+                } else if (deviance_1 > 1048576.0f) {
+                    slope = shortfall;  // tails.py:188
+                } else {
+                    slope = continued_fraction(1.0f / a_2, b_2 * x_2, x_2, shortfall);  // tails.py:190
+                }
+                const float growth_2 = scaled_factorial(total) / scaled_factorial(large) / (1.0f + small / large);  // tails.py:191
+                log_ = logf(small / scaled_factorial(small) * growth_2 / slope) - deviance_1;  // tails.py:192
+            }
+            chosen = probability(is_lower, log_, slope, density_slope);  // incomplete.py:61
+        } else {
+            chosen = __int_as_float(0x7FC00000);
+        }
+        result = chosen;
+    }
     out[i] = result;  // <fused betainc>:4
 }
 
@@ -3734,11 +3666,153 @@ extern "C" __global__ void __launch_bounds__(128) betaincinv_f32(
     float* __restrict__ out,
     const betaincinv_f32_Params params
 ) {
+    float table[12];
+    float table_1[12];
     const int i = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (i >= params.threads) {
         return;
     }
-    const float result = betaincinv(a[i], b[i], p[i]);  // <fused betaincinv>:3
+    float a_1 = a[i];  // <fused betaincinv>:3
+    float b_1 = b[i];
+    float p_1 = p[i];
+    a_1 = real(a_1);  // incomplete.py:162
+    b_1 = real(b_1);
+    p_1 = real(p_1);
+    float result = 0.0f;
+    if (is_negative(a_1) || is_negative(b_1) || is_negative(p_1) || a_1 == 0.0f || b_1 == 0.0f || p_1 > 1.0f) {  // incomplete.py:141
+        result = __int_as_float(0x7FC00000);  // incomplete.py:142
+    } else if (p_1 == 0.0f || p_1 == 1.0f) {
+        result = p_1;  // incomplete.py:144
+    } else if (isinf(a_1 + b_1)) {
+        result = (isinf(a_1) == isinf(b_1)) ? __int_as_float(0x7FC00000) : ((a_1 > b_1) ? 1.0f : 0.0f);  // incomplete.py:146
+    } else {
+        const float log_lower = logf(p_1) - 0.6931472f;  // incomplete.py:148
+        const float log_upper = log1pf(-p_1) - 0.6931472f;
+        const float low = ff_min(ff_max(below_quantile(a_1, log_lower) / above_quantile(b_1, log_lower), 2.3509887e-38f), 67108864.0f);  // incomplete.py:150
+        const float divisor = fmaxf(below_quantile(b_1, log_upper), 2.3509887e-38f);  // incomplete.py:151
+        const float high = ff_min(ff_max(above_quantile(a_1, log_upper) / divisor, 2.3509887e-38f), 67108864.0f);  // incomplete.py:152
+        float point = (p_1 <= 0.5f) ? low : high;  // incomplete.py:153
+        float odds = 0.0f;
+        bool returned = false;
+        const float log_lower_1 = logf(p_1);  // incomplete.py:91
+        const float log_upper_1 = log1pf(-p_1);
+        for (int count = 0; count < 48; count++) {  // incomplete.py:92
+            const float odds_1 = point;  // incomplete.py:93
+            float x = odds_1 / (1.0f + odds_1);  // incomplete.py:136
+            float y = 1.0f / (1.0f + odds_1);
+            float a_2 = a_1;  // tails.py:170
+            float b_2 = b_1;
+            const float small = fminf(a_2, b_2);  // tails.py:172
+            const float large = fmaxf(a_2, b_2);
+            const float total = a_2 + b_2;
+            const float lost = large - total + small;  // tails.py:174
+            const float density_slope = (x < y) ? fmaf(-total, x, a_2) - lost * x : fmaf(total, y, -b_2) + lost * y;  // tails.py:175
+            const bool is_lower = density_slope >= x - y;  // tails.py:176
+            float shortfall = density_slope;
+            if (!is_lower) {  // tails.py:177
+                const float t = b_2;  // tails.py:178
+                const float t_1 = a_2;
+                const float t_2 = y;
+                const float t_3 = x;
+                const float t_4 = -shortfall;
+                a_2 = t;
+                b_2 = t_1;
+                x = t_2;
+                y = t_3;
+                shortfall = t_4;
+            }
+            float log_ = 0.0f;
+            float slope = 0.0f;
+            if (a_2 < 0.5f) {  // tails.py:179
+                const float rest = edge_series(a_2, b_2 * x, x);  // tails.py:180
+                log_ = log_rising(b_2, a_2, x) - log_factorial(a_2) + log1pf(rest);  // tails.py:181
+                slope = a_2 * expf(b_2 * log1pf(-x)) / (1.0f + rest);  // tails.py:182
+            } else {
+                const float deviance_1 = deviance(a_2, total * x, -shortfall) + deviance(b_2, total * y, shortfall);  // tails.py:184
+                if (small >= 200.0f && deviance_1 < 8.0f) {  // tails.py:185
+                    const float a_3 = a_2;  // tails.py:186
+                    const float b_3 = b_2;
+                    const float x_1 = x;
+                    const float y_1 = y;
+                    const float shortfall_1 = shortfall;
+                    const float spread = sqrtf(a_3 * y_1 * y_1 + b_3 * x_1 * x_1);  // tails.py:159
+                    const float distance = shortfall_1 / spread;  // tails.py:160
+                    const float width = (sqrtf(distance * distance + 40.0f) - distance) / spread;  // tails.py:161
+                    float total_1 = 0.0f;  // tails.py:162
+                    for (int k = 11; k > -1; k--) {  // tails.py:164
+                        #pragma unroll
+                        for (int k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
+                            table[k_1] = 0.0f;
+                        }
+                        table[0] = 0.023587668f;
+                        table[1] = 0.05346966f;
+                        table[2] = 0.080039166f;
+                        table[3] = 0.10158371f;
+                        table[4] = 0.11674627f;
+                        table[5] = 0.12457352f;
+                        table[6] = 0.12457352f;
+                        table[7] = 0.11674627f;
+                        table[8] = 0.10158371f;
+                        table[9] = 0.080039166f;
+                        table[10] = 0.05346966f;
+                        table[11] = 0.023587668f;
+                        const float t = table[k];
+                        #pragma unroll
+                        for (int k_1 = 0; k_1 < 12; k_1++) {
+                            table_1[k_1] = 0.0f;
+                        }
+                        table_1[0] = 0.009219683f;
+                        table_1[1] = 0.04794137f;
+                        table_1[2] = 0.11504866f;
+                        table_1[3] = 0.20634103f;
+                        table_1[4] = 0.31608424f;
+                        table_1[5] = 0.4373833f;
+                        table_1[6] = 0.5626167f;
+                        table_1[7] = 0.68391573f;
+                        table_1[8] = 0.793659f;
+                        table_1[9] = 0.88495135f;
+                        table_1[10] = 0.9520586f;
+                        table_1[11] = 0.9907803f;
+                        total_1 += t * density_ratio(a_3, b_3, x_1, y_1, shortfall_1, table_1[k] * width);
+                    }
+                    slope = 1.0f / (total_1 * width);  // tails.py:186
+                } else if (deviance_1 > 1048576.0f) {
+                    slope = shortfall;  // tails.py:188
+                } else {
+                    slope = continued_fraction(1.0f / a_2, b_2 * x, x, shortfall);  // tails.py:190
+                }
+                const float growth_2 = scaled_factorial(total) / scaled_factorial(large) / (1.0f + small / large);  // tails.py:191
+                log_ = logf(small / scaled_factorial(small) * growth_2 / slope) - deviance_1;  // tails.py:192
+            }
+            const float slope_1 = is_lower ? slope : -slope;  // incomplete.py:94
+            const float wanted = is_lower ? log_lower_1 : log_upper_1;
+            const float step = ff_min(ff_max((wanted - log_) / slope_1, -80.0f), 80.0f);  // incomplete.py:95
+            const float bend = 0.5f * step * (density_slope - slope_1);  // incomplete.py:96
+            const float last = point;  // incomplete.py:97
+            point = ff_min(ff_max(point * expf((fabsf(bend) < 0.5f) ? step / (1.0f + bend) : step), low), high);
+            const bool is_close = fabsf(step) * fmaxf(slope, 1.0f) < 0.00034526698f;  // incomplete.py:101
+            const bool is_noise = fabsf(wanted - log_) <= -2.3841858e-07f * wanted;  // incomplete.py:102
+            bool chosen = false;
+            if (!(is_close || is_noise)) {  // incomplete.py:104
+                chosen = fabsf(point - last) <= (2.0f + 0.25f * (float)count) * 1.1920929e-07f * last;
+            } else {
+                chosen = true;
+            }
+            if (chosen) {
+                odds = point;  // incomplete.py:105
+                returned = true;
+                break;
+            }
+        }
+        if (!returned) {
+            odds = __int_as_float(0x7FC00000);  // incomplete.py:106
+        }
+        if (odds == 2.3509887e-38f) {  // incomplete.py:154
+            result = 0.0f;  // incomplete.py:155
+        } else {
+            result = (odds < 1.0f) ? odds / (1.0f + odds) : 1.0f - 1.0f / (1.0f + odds);  // incomplete.py:156
+        }
+    }
     out[i] = result;  // <fused betaincinv>:4
 }
 

@@ -37,7 +37,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_f32(
     device const float* x [[buffer(0)]],
@@ -66,12 +66,12 @@ kernel void conv2d_f32(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -82,7 +82,7 @@ kernel void conv2d_f32(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -92,23 +92,23 @@ kernel void conv2d_f32(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(offsets) < uint(params.x_extent_4)) {
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets];
@@ -132,7 +132,7 @@ kernel void conv2d_f32(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if (0u < uint(params.w_extent_0) && uint(offsets_4) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {
             weights = w[(offsets_4 * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -157,7 +157,7 @@ kernel void conv2d_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -181,49 +181,49 @@ kernel void conv2d_f32(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -233,8 +233,8 @@ kernel void conv2d_f32(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {
                 weights = w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -260,7 +260,7 @@ kernel void conv2d_f32(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -318,13 +318,13 @@ kernel void conv2d_f32(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if (uint(group) < uint(params.bias_extent_0) && uint(first + (j * 32 + thread_col * 4)) < uint(params.bias_extent_1)) {
             bias_tile_1 = bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
@@ -358,15 +358,15 @@ kernel void conv2d_f32(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
@@ -421,7 +421,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -450,12 +450,12 @@ kernel void conv2d_f32_wide_rows(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -466,7 +466,7 @@ kernel void conv2d_f32_wide_rows(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -476,20 +476,20 @@ kernel void conv2d_f32_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -507,7 +507,7 @@ kernel void conv2d_f32_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int offsets_1 = tid >> 4;
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -524,7 +524,7 @@ kernel void conv2d_f32_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -548,34 +548,34 @@ kernel void conv2d_f32_wide_rows(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     const float4 x_run = *(device const float4*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = x_run.x;
                     pixels_1 = x_run.y;
@@ -589,8 +589,8 @@ kernel void conv2d_f32_wide_rows(
             }
             const int offsets_1 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -608,7 +608,7 @@ kernel void conv2d_f32_wide_rows(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -666,13 +666,13 @@ kernel void conv2d_f32_wide_rows(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -701,15 +701,15 @@ kernel void conv2d_f32_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 *(device float4*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = float4(
                     acc_2[i * 8 + j * 4],
@@ -756,7 +756,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_f16(
     device const ushort* x [[buffer(0)]],
@@ -785,12 +785,12 @@ kernel void conv2d_f16(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -801,7 +801,7 @@ kernel void conv2d_f16(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -811,23 +811,23 @@ kernel void conv2d_f16(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(offsets) < uint(params.x_extent_4)) {
                 pixels = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets]))));
@@ -851,7 +851,7 @@ kernel void conv2d_f16(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if (0u < uint(params.w_extent_0) && uint(offsets_4) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {
             weights = float(as_type<half>(ushort(uint(w[(offsets_4 * params.w_extent_2 + group) * params.w_extent_3 + index]))));
@@ -876,7 +876,7 @@ kernel void conv2d_f16(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -900,49 +900,49 @@ kernel void conv2d_f16(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel]))));
                 }
-                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1]))));
                 }
-                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2]))));
                 }
-                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3]))));
                 }
                 ahead_1[part * 4] = pixels;
@@ -952,8 +952,8 @@ kernel void conv2d_f16(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {
                 weights = float(as_type<half>(ushort(uint(w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index]))));
@@ -979,7 +979,7 @@ kernel void conv2d_f16(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1037,13 +1037,13 @@ kernel void conv2d_f16(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if (uint(group) < uint(params.bias_extent_0) && uint(first + (j * 32 + thread_col * 4)) < uint(params.bias_extent_1)) {
             bias_tile_1 = float(as_type<half>(ushort(uint(bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))]))));
@@ -1077,15 +1077,15 @@ kernel void conv2d_f16(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = ushort(uint(as_type<ushort>(half(acc_2[i * 8 + j * 4]))));
             }
@@ -1140,7 +1140,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_f16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -1169,12 +1169,12 @@ kernel void conv2d_f16_wide_rows(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 7) >> 3);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1185,7 +1185,7 @@ kernel void conv2d_f16_wide_rows(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1195,20 +1195,20 @@ kernel void conv2d_f16_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -1226,7 +1226,7 @@ kernel void conv2d_f16_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int offsets_1 = tid >> 4;
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -1243,7 +1243,7 @@ kernel void conv2d_f16_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -1267,34 +1267,34 @@ kernel void conv2d_f16_wide_rows(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t_2;
             const int tap_col = tap % t_2;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 3) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 1) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     const uint2 x_run = *(device const uint2*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = float(as_type<half>(ushort(x_run.x)));
                     pixels_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
@@ -1308,8 +1308,8 @@ kernel void conv2d_f16_wide_rows(
             }
             const int offsets_1 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            const int index = first + start;  // implicit_gemm.py:62
+            const int weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            const int index = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -1327,7 +1327,7 @@ kernel void conv2d_f16_wide_rows(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1385,13 +1385,13 @@ kernel void conv2d_f16_wide_rows(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -1420,15 +1420,15 @@ kernel void conv2d_f16_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 *(device uint2*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = uint2(
                     (uint(as_type<ushort>(half(acc_2[i * 8 + j * 4]))) | (uint(as_type<ushort>(half(acc_2[i * 8 + (j * 4 + 1)]))) << 16u)),
@@ -1473,7 +1473,7 @@ typedef struct {
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_few_channels_f32(
     device const float* x [[buffer(0)]],
@@ -1502,12 +1502,12 @@ kernel void conv2d_few_channels_f32(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:46
+    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1518,7 +1518,7 @@ kernel void conv2d_few_channels_f32(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1528,67 +1528,67 @@ kernel void conv2d_few_channels_f32(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int tap = offsets / channels_1;  // implicit_gemm.py:23
-            const int tap_row = tap / t_2;  // implicit_gemm.py:51
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int tap_col = tap % t_2;  // implicit_gemm.py:51
-            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int tap = offsets / channels_1;  // implicit_gemm.py:41
+            const int tap_row = tap / t_2;  // implicit_gemm.py:69
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int tap_col = tap % t_2;  // implicit_gemm.py:69
+            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
             }
-            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_1 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_2) < uint(params.x_extent_1) && uint(index_3) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_2) < uint(params.x_extent_1) && uint(index_3) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_1 = x[(((image * params.x_extent_1 + index_2) * params.x_extent_2 + index_3) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
             }
-            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_2 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_2 = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
             }
-            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_3 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_3 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -1598,9 +1598,9 @@ kernel void conv2d_few_channels_f32(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-        const int index = first + start;  // implicit_gemm.py:62
+        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         if (uint(tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {
             weights = w[((tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
@@ -1625,7 +1625,7 @@ kernel void conv2d_few_channels_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -1649,71 +1649,71 @@ kernel void conv2d_few_channels_f32(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int offsets = (tid & 1) * 4;
-            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            const int offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            const int offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            const int offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            const int offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int tap = index / channels_1;  // implicit_gemm.py:23
-                const int tap_row = tap / t_2;  // implicit_gemm.py:51
-                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_4 = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int tap_col = tap % t_2;  // implicit_gemm.py:51
-                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_5 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int tap = index / channels_1;  // implicit_gemm.py:41
+                const int tap_row = tap / t_2;  // implicit_gemm.py:69
+                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_4 = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int tap_col = tap % t_2;  // implicit_gemm.py:69
+                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_5 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_1 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_2 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_8) < uint(params.x_extent_1) && uint(index_9) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_8) < uint(params.x_extent_1) && uint(index_9) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index_8) * params.x_extent_2 + index_9) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_10) < uint(params.x_extent_1) && uint(index_11) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_10) < uint(params.x_extent_1) && uint(index_11) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index_10) * params.x_extent_2 + index_11) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -1723,10 +1723,10 @@ kernel void conv2d_few_channels_f32(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            const int tap = index_4 / channels_1;  // implicit_gemm.py:23
-            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-            const int index_5 = first + start;  // implicit_gemm.py:62
+            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            const int tap = index_4 / channels_1;  // implicit_gemm.py:41
+            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+            const int index_5 = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             if (uint(tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index_5) < uint(params.w_extent_3)) {
                 weights = w[((tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index_5];
@@ -1752,7 +1752,7 @@ kernel void conv2d_few_channels_f32(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -1810,13 +1810,13 @@ kernel void conv2d_few_channels_f32(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         if (uint(group) < uint(params.bias_extent_0) && uint(first + (j * 32 + thread_col * 4)) < uint(params.bias_extent_1)) {
             bias_tile_1 = bias[group * params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
@@ -1850,15 +1850,15 @@ kernel void conv2d_few_channels_f32(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
@@ -1913,7 +1913,7 @@ typedef struct {
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_few_channels_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -1942,12 +1942,12 @@ kernel void conv2d_few_channels_f32_wide_rows(
     const int tid = int(local_index);
     const int thread_row = tid >> 3;
     const int thread_col = tid & 7;
-    const int first = block_1 * 64;  // implicit_gemm.py:91
-    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:94
-    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:95
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:109
+    const int t = max(params.out_extent_2, 1);  // implicit_gemm.py:112
+    const int t_1 = max(params.out_extent_1, 1);  // implicit_gemm.py:113
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:46
+    const int steps = (taps * channels + 7) >> 3;  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -1958,7 +1958,7 @@ kernel void conv2d_few_channels_f32_wide_rows(
             }
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 4; k++) {
         ahead[k] = 0.0f;
@@ -1968,67 +1968,67 @@ kernel void conv2d_few_channels_f32_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+        const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+        const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
         const int offsets = (tid & 1) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
-            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-            const int tap = offsets / channels_1;  // implicit_gemm.py:23
-            const int tap_row = tap / t_2;  // implicit_gemm.py:51
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-            const int tap_col = tap % t_2;  // implicit_gemm.py:51
-            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+            const int tap = offsets / channels_1;  // implicit_gemm.py:41
+            const int tap_row = tap / t_2;  // implicit_gemm.py:69
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+            const int tap_col = tap % t_2;  // implicit_gemm.py:69
+            const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+            const int channel = (tap < params.w_extent_0) ? offsets - tap * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels = x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
             }
-            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            const int channel_1 = (tap_1 < params.w_extent_0) ? offsets_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_1 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_2) < uint(params.x_extent_1) && uint(index_3) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_2) < uint(params.x_extent_1) && uint(index_3) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_1 = x[(((image * params.x_extent_1 + index_2) * params.x_extent_2 + index_3) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
             }
-            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            const int channel_2 = (tap_2 < params.w_extent_0) ? offsets_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_2 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_2 = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
             }
-            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+            const int tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+            const int index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+            const int index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            const int channel_3 = (tap_3 < params.w_extent_0) ? offsets_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
             float pixels_3 = 0.0f;
-            if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+            if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_3 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -2038,9 +2038,9 @@ kernel void conv2d_few_channels_f32_wide_rows(
         }
         const int offsets_4 = tid >> 4;
         const int start = (tid & 15) * 4;
-        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-        const int index = first + start;  // implicit_gemm.py:62
+        const int tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        const int weight_channel = (tap < params.w_extent_0) ? offsets_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+        const int index = first + start;  // implicit_gemm.py:80
         float weights = 0.0f;
         float weights_1 = 0.0f;
         float weights_2 = 0.0f;
@@ -2057,7 +2057,7 @@ kernel void conv2d_few_channels_f32_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 1) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2081,71 +2081,71 @@ kernel void conv2d_few_channels_f32_wide_rows(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int t_2 = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int offsets = (tid & 1) * 4;
-            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            const int offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            const int offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            const int index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            const int index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            const int offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            const int index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            const int offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            const int index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             #pragma unroll
             for (int part = 0; part < 2; part++) {
-                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:92
-                const int line = pixel / t;  // implicit_gemm.py:94
-                const int image = line / t_1;  // implicit_gemm.py:95
+                const int pixel = block_3 * 128 + (part * 64 + (tid >> 1));  // implicit_gemm.py:110
+                const int line = pixel / t;  // implicit_gemm.py:112
+                const int image = line / t_1;  // implicit_gemm.py:113
                 const int row = line % t_1;
-                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:96
-                const int tap = index / channels_1;  // implicit_gemm.py:23
-                const int tap_row = tap / t_2;  // implicit_gemm.py:51
-                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_4 = corner_1 + down;  // implicit_gemm.py:60
-                const int col = pixel % t;  // implicit_gemm.py:94
-                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:96
-                const int tap_col = tap % t_2;  // implicit_gemm.py:51
-                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_5 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int corner_1 = row * params.stride_y;  // implicit_gemm.py:114
+                const int tap = index / channels_1;  // implicit_gemm.py:41
+                const int tap_row = tap / t_2;  // implicit_gemm.py:69
+                const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_4 = corner_1 + down;  // implicit_gemm.py:78
+                const int col = pixel % t;  // implicit_gemm.py:112
+                const int corner_2 = col * params.stride_x;  // implicit_gemm.py:114
+                const int tap_col = tap % t_2;  // implicit_gemm.py:69
+                const int across = tap_col * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_5 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = (tap < params.w_extent_0) ? index - tap * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_4) < uint(params.x_extent_1) && uint(index_5) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = x[(((image * params.x_extent_1 + index_4) * params.x_extent_2 + index_5) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                 }
-                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                const int down_1 = tap_row_1 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                const int tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                const int across_1 = tap_col_1 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                const int channel_1 = (tap_1 < params.w_extent_0) ? index_1 - tap_1 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_1 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_6) < uint(params.x_extent_1) && uint(index_7) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = x[(((image * params.x_extent_1 + index_6) * params.x_extent_2 + index_7) * params.x_extent_3 + group) * params.x_extent_4 + channel_1];
                 }
-                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                const int down_2 = tap_row_2 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                const int tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                const int across_2 = tap_col_2 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                const int channel_2 = (tap_2 < params.w_extent_0) ? index_2 - tap_2 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_2 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_8) < uint(params.x_extent_1) && uint(index_9) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_8) < uint(params.x_extent_1) && uint(index_9) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = x[(((image * params.x_extent_1 + index_8) * params.x_extent_2 + index_9) * params.x_extent_3 + group) * params.x_extent_4 + channel_2];
                 }
-                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
-                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:52
-                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:24
+                const int tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                const int tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                const int down_3 = tap_row_3 * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
+                const int index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                const int tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                const int across_3 = tap_col_3 * params.dilation_x - params.pad_left;  // implicit_gemm.py:70
+                const int index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                const int channel_3 = (tap_3 < params.w_extent_0) ? index_3 - tap_3 * channels_1 : channels_1;  // implicit_gemm.py:42
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index_10) < uint(params.x_extent_1) && uint(index_11) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index_10) < uint(params.x_extent_1) && uint(index_11) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = x[(((image * params.x_extent_1 + index_10) * params.x_extent_2 + index_11) * params.x_extent_3 + group) * params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -2155,10 +2155,10 @@ kernel void conv2d_few_channels_f32_wide_rows(
             }
             const int offsets_4 = tid >> 4;
             const int start = (tid & 15) * 4;
-            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            const int tap = index_4 / channels_1;  // implicit_gemm.py:23
-            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:24
-            const int index_5 = first + start;  // implicit_gemm.py:62
+            const int index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            const int tap = index_4 / channels_1;  // implicit_gemm.py:41
+            const int weight_channel = (tap < params.w_extent_0) ? index_4 - tap * channels_1 : channels_1;  // implicit_gemm.py:42
+            const int index_5 = first + start;  // implicit_gemm.py:80
             float weights = 0.0f;
             float weights_1 = 0.0f;
             float weights_2 = 0.0f;
@@ -2176,7 +2176,7 @@ kernel void conv2d_few_channels_f32_wide_rows(
             ahead[3] = weights_3;
         }
         #pragma unroll
-        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 2; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)];
@@ -2234,13 +2234,13 @@ kernel void conv2d_few_channels_f32_wide_rows(
         for (int j = 0; j < 2; j++) {
             #pragma unroll
             for (int jj = 0; jj < 4; jj++) {
-                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                const float acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
     #pragma unroll
-    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (int j = 0; j < 2; j++) {  // implicit_gemm.py:118
         float bias_tile_1 = 0.0f;
         float bias_tile_2 = 0.0f;
         float bias_tile_3 = 0.0f;
@@ -2269,15 +2269,15 @@ kernel void conv2d_few_channels_f32_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        const int pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         #pragma unroll
         for (int j = 0; j < 2; j++) {
-            const int line = pixel / t;  // implicit_gemm.py:94
-            const int image = line / t_1;  // implicit_gemm.py:95
+            const int line = pixel / t;  // implicit_gemm.py:112
+            const int image = line / t_1;  // implicit_gemm.py:113
             const int row = line % t_1;
-            const int col = pixel % t;  // implicit_gemm.py:94
-            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
+            const int col = pixel % t;  // implicit_gemm.py:112
+            const int index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
             if (uint(image) < uint(params.out_extent_0) && uint(row) < uint(params.out_extent_1) && uint(col) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(index) < uint(params.out_extent_4)) {
                 *(device float4*)&out[(((image * params.out_extent_1 + row) * params.out_extent_2 + col) * params.out_extent_3 + group) * params.out_extent_4 + index] = float4(
                     acc_2[i * 8 + j * 4],
@@ -2326,7 +2326,7 @@ typedef struct {
 // Launch a block for each box along those three axes, each group, and each FILTERS filters.
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_boxes_f16(
     device const ushort* x [[buffer(0)]],
@@ -2359,12 +2359,12 @@ kernel void conv2d_boxes_f16(
     const int tid = int(local_index);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int row = block_6 * 8;  // implicit_gemm.py:128
+    const int row = block_6 * 8;  // implicit_gemm.py:146
     const int col = block_4 * 8;
-    const int first = block_1 * 64;  // implicit_gemm.py:129
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:147
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -2372,7 +2372,7 @@ kernel void conv2d_boxes_f16(
             acc[i * 4 + jj] = 0.0f;
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         ahead[k] = 0.0f;
@@ -2382,19 +2382,19 @@ kernel void conv2d_boxes_f16(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 3) * 4;
-        const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
         const int offsets_2 = offsets + 2;
         const int offsets_3 = offsets + 3;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int pixel = part * 32 + (tid >> 2);
-            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(offsets) < uint(params.x_extent_4)) {
                 pixels = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + offsets]))));
@@ -2417,7 +2417,7 @@ kernel void conv2d_boxes_f16(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         const int start = (tid & 15) * 4;
-        const int index = first + start;  // implicit_gemm.py:62
+        const int index = first + start;  // implicit_gemm.py:80
         const int index_1 = first + (start + 1);
         const int index_2 = first + (start + 2);
         const int index_3 = first + (start + 3);
@@ -2446,7 +2446,7 @@ kernel void conv2d_boxes_f16(
             ahead[part * 4 + 3] = weights_3;
         }
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2474,45 +2474,45 @@ kernel void conv2d_boxes_f16(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t;
             const int tap_col = tap % t;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 3) * 4;
-            const int offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            const int offsets_1 = offsets + 1;  // implicit_gemm.py:68
             const int offsets_2 = offsets + 2;
             const int offsets_3 = offsets + 3;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int pixel = part * 32 + (tid >> 2);
-                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel]))));
                 }
-                const int channel_1 = step_1 % chunks * 16 + offsets_1;  // implicit_gemm.py:26
+                const int channel_1 = step_1 % chunks * 16 + offsets_1;  // implicit_gemm.py:44
                 float pixels_1 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_1) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_1]))));
                 }
-                const int channel_2 = step_1 % chunks * 16 + offsets_2;  // implicit_gemm.py:26
+                const int channel_2 = step_1 % chunks * 16 + offsets_2;  // implicit_gemm.py:44
                 float pixels_2 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_2) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_2]))));
                 }
-                const int channel_3 = step_1 % chunks * 16 + offsets_3;  // implicit_gemm.py:26
+                const int channel_3 = step_1 % chunks * 16 + offsets_3;  // implicit_gemm.py:44
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel_3) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = float(as_type<half>(ushort(uint(x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel_3]))));
                 }
                 ahead_1[part * 4] = pixels;
@@ -2521,16 +2521,16 @@ kernel void conv2d_boxes_f16(
                 ahead_1[part * 4 + 3] = pixels_3;
             }
             const int start = (tid & 15) * 4;
-            const int index = first + start;  // implicit_gemm.py:62
+            const int index = first + start;  // implicit_gemm.py:80
             const int index_1 = first + (start + 1);
             const int index_2 = first + (start + 2);
             const int index_3 = first + (start + 3);
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int offsets_4 = part * 8 + (tid >> 4);
-                const int weight_channel = step_1 % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:26
+                const int weight_channel = step_1 % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:44
                 float weights = 0.0f;
-                if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {  // implicit_gemm.py:62
+                if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {  // implicit_gemm.py:80
                     weights = float(as_type<half>(ushort(uint(w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index]))));
                 }
                 float weights_1 = 0.0f;
@@ -2552,7 +2552,7 @@ kernel void conv2d_boxes_f16(
             }
         }
         #pragma unroll
-        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1280 + ((i * 8 + thread_row) * 20 + k * 4)];
@@ -2606,11 +2606,11 @@ kernel void conv2d_boxes_f16(
     for (int i = 0; i < 8; i++) {
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
-            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    float bias_tile_1 = 0.0f;  // implicit_gemm.py:141
+    float bias_tile_1 = 0.0f;  // implicit_gemm.py:159
     if (uint(group) < uint(params.bias_extent_0) && uint(first + thread_col * 4) < uint(params.bias_extent_1)) {
         bias_tile_1 = float(as_type<half>(ushort(uint(bias[group * params.bias_extent_1 + (first + thread_col * 4)]))));
     }
@@ -2639,7 +2639,7 @@ kernel void conv2d_boxes_f16(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:142
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:160
         if (uint(image) < uint(params.out_extent_0) && uint(row + ((i * 8 + thread_row) >> 3)) < uint(params.out_extent_1) && uint(col + ((i * 8 + thread_row) & 7)) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(first + thread_col * 4) < uint(params.out_extent_4)) {
             out[(((image * params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3))) * params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * params.out_extent_3 + group) * params.out_extent_4 + (first + thread_col * 4)] = ushort(uint(as_type<ushort>(half(acc_2[i * 4]))));
         }
@@ -2692,7 +2692,7 @@ typedef struct {
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 [[max_total_threads_per_threadgroup(128)]]
 kernel void conv2d_boxes_f16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -2725,12 +2725,12 @@ kernel void conv2d_boxes_f16_wide_rows(
     const int tid = int(local_index);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int row = block_6 * 8;  // implicit_gemm.py:128
+    const int row = block_6 * 8;  // implicit_gemm.py:146
     const int col = block_4 * 8;
-    const int first = block_1 * 64;  // implicit_gemm.py:129
-    const int taps = params.w_extent_0;  // implicit_gemm.py:45
+    const int first = block_1 * 64;  // implicit_gemm.py:147
+    const int taps = params.w_extent_0;  // implicit_gemm.py:63
     const int channels = params.w_extent_1;
-    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:46
+    const int steps = taps * ((channels + 15) >> 4);  // implicit_gemm.py:64
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         #pragma unroll
@@ -2738,7 +2738,7 @@ kernel void conv2d_boxes_f16_wide_rows(
             acc[i * 4 + jj] = 0.0f;
         }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:49
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // implicit_gemm.py:67
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         ahead[k] = 0.0f;
@@ -2748,16 +2748,16 @@ kernel void conv2d_boxes_f16_wide_rows(
         ahead_1[k] = 0.0f;
     }
     if (steps > 0) {
-        const int down = 0 - params.pad_top;  // implicit_gemm.py:52
+        const int down = 0 - params.pad_top;  // implicit_gemm.py:70
         const int across = 0 - params.pad_left;
         const int offsets = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int pixel = part * 32 + (tid >> 2);
-            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-            const int index = corner_1 + down;  // implicit_gemm.py:60
-            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            const int index_1 = corner_2 + across;  // implicit_gemm.py:60
+            const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+            const int index = corner_1 + down;  // implicit_gemm.py:78
+            const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            const int index_1 = corner_2 + across;  // implicit_gemm.py:78
             float pixels = 0.0f;
             float pixels_1 = 0.0f;
             float pixels_2 = 0.0f;
@@ -2774,7 +2774,7 @@ kernel void conv2d_boxes_f16_wide_rows(
             ahead_1[part * 4 + 2] = pixels_2;
             ahead_1[part * 4 + 3] = pixels_3;
         }
-        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         #pragma unroll
         for (int part = 0; part < 2; part++) {
             const int offsets_1 = part * 8 + (tid >> 4);
@@ -2795,7 +2795,7 @@ kernel void conv2d_boxes_f16_wide_rows(
             ahead[part * 4 + 3] = weights_3;
         }
     }
-    if (steps > 0) {  // implicit_gemm.py:49
+    if (steps > 0) {  // implicit_gemm.py:67
         const int start = (tid & 3) * 4;
         #pragma unroll
         for (int part = 0; part < 2; part++) {
@@ -2823,30 +2823,30 @@ kernel void conv2d_boxes_f16_wide_rows(
         threadgroup_barrier(mem_flags::mem_threadgroup);
         if (steps - step > 1) {
             const int step_1 = step + 1;
-            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:20
-            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int tap = step_1 / chunks;  // implicit_gemm.py:26
-            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:51
+            const int channels_1 = max(params.w_extent_1, 1);  // implicit_gemm.py:38
+            const int chunks = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int tap = step_1 / chunks;  // implicit_gemm.py:44
+            const int t = max(params.kernel_width, 1);  // implicit_gemm.py:69
             const int tap_row = tap / t;
             const int tap_col = tap % t;
-            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:52
+            const int down = tap_row * params.dilation_y - params.pad_top;  // implicit_gemm.py:70
             const int across = tap_col * params.dilation_x - params.pad_left;
-            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:25
-            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            const int chunks_1 = ((channels_1 - 1) >> 4) + 1;  // implicit_gemm.py:43
+            const int weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             const int offsets = (tid & 3) * 4;
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int pixel = part * 32 + (tid >> 2);
-                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:131
-                const int index = corner_1 + down;  // implicit_gemm.py:60
-                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-                const int index_1 = corner_2 + across;  // implicit_gemm.py:60
-                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:26
+                const int corner_1 = row + (pixel >> 3);  // implicit_gemm.py:149
+                const int index = corner_1 + down;  // implicit_gemm.py:78
+                const int corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+                const int index_1 = corner_2 + across;  // implicit_gemm.py:78
+                const int channel = step_1 % chunks * 16 + offsets;  // implicit_gemm.py:44
                 float pixels = 0.0f;
                 float pixels_1 = 0.0f;
                 float pixels_2 = 0.0f;
                 float pixels_3 = 0.0f;
-                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:60
+                if (uint(image) < uint(params.x_extent_0) && uint(index) < uint(params.x_extent_1) && uint(index_1) < uint(params.x_extent_2) && uint(group) < uint(params.x_extent_3) && uint(channel) < uint(params.x_extent_4)) {  // implicit_gemm.py:78
                     const uint2 x_run = *(device const uint2*)&x[(((image * params.x_extent_1 + index) * params.x_extent_2 + index_1) * params.x_extent_3 + group) * params.x_extent_4 + channel];
                     pixels = float(as_type<half>(ushort(x_run.x)));
                     pixels_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
@@ -2858,16 +2858,16 @@ kernel void conv2d_boxes_f16_wide_rows(
                 ahead_1[part * 4 + 2] = pixels_2;
                 ahead_1[part * 4 + 3] = pixels_3;
             }
-            const int index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+            const int index = first + (tid & 15) * 4;  // implicit_gemm.py:80
             #pragma unroll
             for (int part = 0; part < 2; part++) {
                 const int offsets_1 = part * 8 + (tid >> 4);
-                const int weight_channel = step_1 % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:26
+                const int weight_channel = step_1 % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:44
                 float weights = 0.0f;
                 float weights_1 = 0.0f;
                 float weights_2 = 0.0f;
                 float weights_3 = 0.0f;
-                if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {  // implicit_gemm.py:62
+                if (uint(weight_tap) < uint(params.w_extent_0) && uint(weight_channel) < uint(params.w_extent_1) && uint(group) < uint(params.w_extent_2) && uint(index) < uint(params.w_extent_3)) {  // implicit_gemm.py:80
                     const uint2 w_run = *(device const uint2*)&w[((weight_tap * params.w_extent_1 + weight_channel) * params.w_extent_2 + group) * params.w_extent_3 + index];
                     weights = float(as_type<half>(ushort(w_run.x)));
                     weights_1 = float(as_type<half>(ushort(w_run.x >> 16u)));
@@ -2881,7 +2881,7 @@ kernel void conv2d_boxes_f16_wide_rows(
             }
         }
         #pragma unroll
-        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (int k = 0; k < 4; k++) {  // implicit_gemm.py:81
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float4 pixels_staged_run = *(threadgroup float4*)&pixels_staged[stage * 1280 + ((i * 8 + thread_row) * 20 + k * 4)];
@@ -2935,11 +2935,11 @@ kernel void conv2d_boxes_f16_wide_rows(
     for (int i = 0; i < 8; i++) {
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
-            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            const float acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    float bias_tile_1 = 0.0f;  // implicit_gemm.py:141
+    float bias_tile_1 = 0.0f;  // implicit_gemm.py:159
     float bias_tile_2 = 0.0f;
     float bias_tile_3 = 0.0f;
     float bias_tile_4 = 0.0f;
@@ -2963,7 +2963,7 @@ kernel void conv2d_boxes_f16_wide_rows(
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:142
+    for (int i = 0; i < 8; i++) {  // implicit_gemm.py:160
         if (uint(image) < uint(params.out_extent_0) && uint(row + ((i * 8 + thread_row) >> 3)) < uint(params.out_extent_1) && uint(col + ((i * 8 + thread_row) & 7)) < uint(params.out_extent_2) && uint(group) < uint(params.out_extent_3) && uint(first + thread_col * 4) < uint(params.out_extent_4)) {
             *(device uint2*)&out[(((image * params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3))) * params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * params.out_extent_3 + group) * params.out_extent_4 + (first + thread_col * 4)] = uint2(
                 (uint(as_type<ushort>(half(acc_2[i * 4]))) | (uint(as_type<ushort>(half(acc_2[i * 4 + 1]))) << 16u)),

@@ -3,6 +3,48 @@
 #include <metal_stdlib>
 using namespace metal;
 
+static inline float join_mean(float origin, float offset) {
+    return origin + offset;  // batch.py:20
+}
+
+typedef struct {
+    int threads;
+    int origin_extent_0;
+    int offset_extent_0;
+    int out_extent_0;
+} join_mean_f32_Params;
+
+// From <fused join_mean>:1
+[[max_total_threads_per_threadgroup(128)]]
+kernel void join_mean_f32(
+    device const float* origin [[buffer(0)]],
+    device const float* offset [[buffer(1)]],
+    device float* out [[buffer(2)]],
+    constant join_mean_f32_Params& params [[buffer(3)]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    const int index = int(group_id.x) * 128 + int(local_index);
+    if (index >= ((params.threads + 3) >> 2)) {
+        return;
+    }
+    const int i = index * 4;
+    if (i + 3 < params.threads) {
+        const float4 origin_run = *(device const float4*)&origin[i];  // <fused join_mean>:3
+        const float4 offset_run = *(device const float4*)&offset[i];
+        const float result = join_mean(origin_run.x, offset_run.x);
+        const float result_1 = join_mean(origin_run.y, offset_run.y);
+        const float result_2 = join_mean(origin_run.z, offset_run.z);
+        const float result_3 = join_mean(origin_run.w, offset_run.w);
+        *(device float4*)&out[i] = float4(result, result_1, result_2, result_3);  // <fused join_mean>:4
+    } else {
+        for (int i_1 = i; i_1 < min(i + 4, params.threads); i_1++) {
+            const float result = join_mean(origin[i_1], offset[i_1]);  // <fused join_mean>:3
+            out[i_1] = result;  // <fused join_mean>:4
+        }
+    }
+}
+
 typedef struct {
     float momentum;
     int threads;

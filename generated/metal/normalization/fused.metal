@@ -51,12 +51,30 @@ kernel void fused_add_rms_norm_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
+    float x_held[8];
+    float residual_held[8];
     threadgroup float partials[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // fused.py:33
     float squares = 0.0f;  // fused.py:41
-    for (int col = tid; col < cols; col += 256) {  // fused.py:42
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // fused.py:42
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+            residual_held[k] = residual[row * params.residual_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            const float offset = x_held[k] + residual_held[k] - 0.0f;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // fused.py:42
         const float offset = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col] - 0.0f;  // fused.py:43
         squares += offset * offset;  // fused.py:45
     }
@@ -75,7 +93,18 @@ kernel void fused_add_rms_norm_f32(
         total += partials[k];
     }
     const float scale = precise::rsqrt(total / float(cols) + params.eps);
-    for (int col = tid; col < params.x_extent_1; col += 256) {  // fused.py:70
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // fused.py:70
+        const int col = tid + k * 256;
+        if (col < params.x_extent_1) {
+            const float total_1 = x_held[k] + residual_held[k];  // fused.py:24
+            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            value *= weight[col];  // fused.py:74
+            h[row * params.h_extent_1 + col] = total_1;  // fused.py:77
+            out[row * params.out_extent_1 + col] = value;  // fused.py:78
+        }
+    }
+    for (int col = tid + 2048; col < params.x_extent_1; col += 256) {  // fused.py:70
         const float total_1 = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
         float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
         value *= weight[col];  // fused.py:74
@@ -115,12 +144,52 @@ kernel void fused_add_rms_norm_f32_wide_rows(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
+    float x_held[8];
+    float residual_held[8];
     threadgroup float partials[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // fused.py:33
     float squares = 0.0f;  // fused.py:41
-    for (int col = tid * 4; col < cols; col += 1024) {  // fused.py:42
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // fused.py:42
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
+            residual_held[k * 4] = residual_run.x;
+            residual_held[k * 4 + 1] = residual_run.y;
+            residual_held[k * 4 + 2] = residual_run.z;
+            residual_held[k * 4 + 3] = residual_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // fused.py:24
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float residual_0 = residual_held[k * 4];
+            const float residual_1 = residual_held[k * 4 + 1];
+            const float residual_2 = residual_held[k * 4 + 2];
+            const float residual_3 = residual_held[k * 4 + 3];
+            const float offset = x_0 + residual_0 - 0.0f;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+            const float offset_1 = x_1 + residual_1 - 0.0f;  // fused.py:43
+            squares += offset_1 * offset_1;  // fused.py:45
+            const float offset_2 = x_2 + residual_2 - 0.0f;  // fused.py:43
+            squares += offset_2 * offset_2;  // fused.py:45
+            const float offset_3 = x_3 + residual_3 - 0.0f;  // fused.py:43
+            squares += offset_3 * offset_3;  // fused.py:45
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:24
         const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
         const float offset = x_run.x + residual_run.x - 0.0f;  // fused.py:43
@@ -147,7 +216,36 @@ kernel void fused_add_rms_norm_f32_wide_rows(
         total += partials[k];
     }
     const float scale = precise::rsqrt(total / float(cols) + params.eps);
-    for (int col = tid * 4; col < params.x_extent_1; col += 1024) {  // fused.py:70
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // fused.py:70
+        const int col = tid * 4 + k * 1024;
+        if (col < params.x_extent_1) {
+            const float x_0 = x_held[k * 4];  // fused.py:24
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float residual_0 = residual_held[k * 4];
+            const float residual_1 = residual_held[k * 4 + 1];
+            const float residual_2 = residual_held[k * 4 + 2];
+            const float residual_3 = residual_held[k * 4 + 3];
+            const float4 weight_run = *(device const float4*)&weight[col];
+            const float total_1 = x_0 + residual_0;
+            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            value *= weight_run.x;  // fused.py:74
+            const float total_2 = x_1 + residual_1;  // fused.py:24
+            float value_1 = (total_2 - 0.0f - 0.0f) * scale;  // fused.py:72
+            value_1 *= weight_run.y;  // fused.py:74
+            const float total_3 = x_2 + residual_2;  // fused.py:24
+            float value_2 = (total_3 - 0.0f - 0.0f) * scale;  // fused.py:72
+            value_2 *= weight_run.z;  // fused.py:74
+            const float total_4 = x_3 + residual_3;  // fused.py:24
+            float value_3 = (total_4 - 0.0f - 0.0f) * scale;  // fused.py:72
+            value_3 *= weight_run.w;  // fused.py:74
+            *(device float4*)&h[row * params.h_extent_1 + col] = float4(total_1, total_2, total_3, total_4);  // fused.py:78
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);
+        }
+    }
+    for (int col = tid * 4 + 2048; col < params.x_extent_1; col += 1024) {  // fused.py:70
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:24
         const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
         const float4 weight_run = *(device const float4*)&weight[col];
@@ -286,7 +384,19 @@ kernel void fused_add_layer_norm_f32(
     }
     const float mean_offset = row_offsets / float(cols);  // fused.py:49
     const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    for (int col = tid; col < params.x_extent_1; col += 256) {  // fused.py:70
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // fused.py:70
+        const int col = tid + k * 256;
+        if (col < params.x_extent_1) {
+            const float total_2 = x_held[k] + residual_held[k];  // fused.py:24
+            float value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
+            value *= weight[col];  // fused.py:74
+            value += bias[col];  // fused.py:76
+            h[row * params.h_extent_1 + col] = total_2;  // fused.py:77
+            out[row * params.out_extent_1 + col] = value;  // fused.py:78
+        }
+    }
+    for (int col = tid + 2048; col < params.x_extent_1; col += 256) {  // fused.py:70
         const float total_2 = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
         float value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
         value *= weight[col];  // fused.py:74
@@ -467,7 +577,41 @@ kernel void fused_add_layer_norm_f32_wide_rows(
     }
     const float mean_offset = row_offsets / float(cols);  // fused.py:49
     const float scale = precise::rsqrt(at_least(row_squares / float(cols) - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    for (int col = tid * 4; col < params.x_extent_1; col += 1024) {  // fused.py:70
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // fused.py:70
+        const int col = tid * 4 + k * 1024;
+        if (col < params.x_extent_1) {
+            const float x_0 = x_held[k * 4];  // fused.py:24
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float residual_0 = residual_held[k * 4];
+            const float residual_1 = residual_held[k * 4 + 1];
+            const float residual_2 = residual_held[k * 4 + 2];
+            const float residual_3 = residual_held[k * 4 + 3];
+            const float4 weight_run = *(device const float4*)&weight[col];
+            const float4 bias_run = *(device const float4*)&bias[col];
+            const float total_2 = x_0 + residual_0;
+            float value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
+            value *= weight_run.x;  // fused.py:74
+            value += bias_run.x;  // fused.py:76
+            const float total_3 = x_1 + residual_1;  // fused.py:24
+            float value_1 = (total_3 - centre - mean_offset) * scale;  // fused.py:72
+            value_1 *= weight_run.y;  // fused.py:74
+            value_1 += bias_run.y;  // fused.py:76
+            const float total_4 = x_2 + residual_2;  // fused.py:24
+            float value_2 = (total_4 - centre - mean_offset) * scale;  // fused.py:72
+            value_2 *= weight_run.z;  // fused.py:74
+            value_2 += bias_run.z;  // fused.py:76
+            const float total_5 = x_3 + residual_3;  // fused.py:24
+            float value_3 = (total_5 - centre - mean_offset) * scale;  // fused.py:72
+            value_3 *= weight_run.w;  // fused.py:74
+            value_3 += bias_run.w;  // fused.py:76
+            *(device float4*)&h[row * params.h_extent_1 + col] = float4(total_2, total_3, total_4, total_5);  // fused.py:78
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);
+        }
+    }
+    for (int col = tid * 4 + 2048; col < params.x_extent_1; col += 1024) {  // fused.py:70
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:24
         const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
         const float4 weight_run = *(device const float4*)&weight[col];
@@ -524,12 +668,28 @@ kernel void rms_norm_gated_f32(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
+    float x_held[16];
     threadgroup float partials[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // fused.py:33
     float squares = 0.0f;  // fused.py:41
-    for (int col = tid; col < cols; col += 256) {  // fused.py:42
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // fused.py:42
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            const float offset = x_held[k] - 0.0f;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // fused.py:42
         const float offset = x[row * params.x_extent_1 + col] - 0.0f;  // fused.py:43
         squares += offset * offset;  // fused.py:45
     }
@@ -548,7 +708,17 @@ kernel void rms_norm_gated_f32(
         total += partials[k];
     }
     const float scale = precise::rsqrt(total / float(cols) + params.eps);
-    for (int col = tid; col < params.x_extent_1; col += 256) {  // fused.py:99
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // fused.py:99
+        const int col = tid + k * 256;
+        if (col < params.x_extent_1) {
+            float value = x_held[k] * scale;  // fused.py:100
+            value *= weight[modulo_or_zero(row, params.weight_extent_0) * params.weight_extent_1 + col];  // fused.py:102
+            value += bias[modulo_or_zero(row, params.bias_extent_0) * params.bias_extent_1 + col];  // fused.py:104
+            out[row * params.out_extent_1 + col] = value * (gate[row * params.gate_extent_1 + col] / (1.0f + precise::exp(-gate[row * params.gate_extent_1 + col])));  // fused.py:105
+        }
+    }
+    for (int col = tid + 4096; col < params.x_extent_1; col += 256) {  // fused.py:99
         float value = x[row * params.x_extent_1 + col] * scale;  // fused.py:100
         value *= weight[modulo_or_zero(row, params.weight_extent_0) * params.weight_extent_1 + col];  // fused.py:102
         value += bias[modulo_or_zero(row, params.bias_extent_0) * params.bias_extent_1 + col];  // fused.py:104
@@ -588,12 +758,42 @@ kernel void rms_norm_gated_f32_wide_rows(
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
+    float x_held[16];
     threadgroup float partials[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
     const int cols = params.x_extent_1;  // fused.py:33
     float squares = 0.0f;  // fused.py:41
-    for (int col = tid * 4; col < cols; col += 1024) {  // fused.py:42
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // fused.py:42
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // fused.py:23
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float offset = x_0 - 0.0f;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+            const float offset_1 = x_1 - 0.0f;  // fused.py:43
+            squares += offset_1 * offset_1;  // fused.py:45
+            const float offset_2 = x_2 - 0.0f;  // fused.py:43
+            squares += offset_2 * offset_2;  // fused.py:45
+            const float offset_3 = x_3 - 0.0f;  // fused.py:43
+            squares += offset_3 * offset_3;  // fused.py:45
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:23
         const float offset = x_run.x - 0.0f;  // fused.py:43
         squares += offset * offset;  // fused.py:45
@@ -619,7 +819,41 @@ kernel void rms_norm_gated_f32_wide_rows(
         total += partials[k];
     }
     const float scale = precise::rsqrt(total / float(cols) + params.eps);
-    for (int col = tid * 4; col < params.x_extent_1; col += 1024) {  // fused.py:99
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // fused.py:99
+        const int col = tid * 4 + k * 1024;
+        if (col < params.x_extent_1) {
+            const float x_0 = x_held[k * 4];  // fused.py:100
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float4 weight_run = *(device const float4*)&weight[modulo_or_zero(row, params.weight_extent_0) * params.weight_extent_1 + col];
+            const float4 bias_run = *(device const float4*)&bias[modulo_or_zero(row, params.bias_extent_0) * params.bias_extent_1 + col];
+            const float4 gate_run = *(device const float4*)&gate[row * params.gate_extent_1 + col];
+            float value = x_0 * scale;
+            value *= weight_run.x;  // fused.py:102
+            value += bias_run.x;  // fused.py:104
+            const float out_0 = value * (gate_run.x / (1.0f + precise::exp(-gate_run.x)));  // fused.py:105
+            float value_1 = x_1 * scale;  // fused.py:100
+            value_1 *= weight_run.y;  // fused.py:102
+            value_1 += bias_run.y;  // fused.py:104
+            const float out_1 = value_1 * (gate_run.y / (1.0f + precise::exp(-gate_run.y)));  // fused.py:105
+            float value_2 = x_2 * scale;  // fused.py:100
+            value_2 *= weight_run.z;  // fused.py:102
+            value_2 += bias_run.z;  // fused.py:104
+            const float out_2 = value_2 * (gate_run.z / (1.0f + precise::exp(-gate_run.z)));  // fused.py:105
+            float value_3 = x_3 * scale;  // fused.py:100
+            value_3 *= weight_run.w;  // fused.py:102
+            value_3 += bias_run.w;  // fused.py:104
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // fused.py:105
+                out_0,
+                out_1,
+                out_2,
+                value_3 * (gate_run.w / (1.0f + precise::exp(-gate_run.w)))
+            );
+        }
+    }
+    for (int col = tid * 4 + 4096; col < params.x_extent_1; col += 1024) {  // fused.py:99
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:100
         const float4 weight_run = *(device const float4*)&weight[modulo_or_zero(row, params.weight_extent_0) * params.weight_extent_1 + col];
         const float4 bias_run = *(device const float4*)&bias[modulo_or_zero(row, params.bias_extent_0) * params.bias_extent_1 + col];

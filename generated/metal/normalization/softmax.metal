@@ -14,6 +14,18 @@ static inline int shift_right(int a, int count) {
     return (a >> 31) >> 1;
 }
 
+static inline float shift(float row_peak) {
+    return row_peak;  // softmax_passes.py:52
+}
+
+static inline float inverse(float total) {
+    return 1.0f / total;  // softmax_passes.py:57
+}
+
+static inline float result(float shifted, float factor) {
+    return precise::exp(shifted) * factor;  // softmax_passes.py:93
+}
+
 static inline float decode_bf16_f32(uint half_) {
     return as_type<float>(half_ << 16u);
 }
@@ -22,6 +34,26 @@ static inline uint encode_bf16_f32(float x) {
     const uint bits = as_type<uint>(x);
     const uint rounded = bits + 0x7FFFu + ((bits >> 16u) & 1u);
     return (((bits & 0x7FFFFFFFu) > 0x7F800000u) ? ((bits & 0x80000000u) | 0x7FC00000u) : rounded) >> 16u;
+}
+
+static inline float finite(float peak) {
+    return (peak > -INFINITY) ? peak : 0.0f;  // softmax_passes.py:47
+}
+
+static inline float result_1(float shifted, float factor) {
+    return shifted - factor;  // softmax_passes.py:93
+}
+
+static inline float shift_1(float row_peak) {
+    return finite(row_peak);  // softmax_passes.py:52
+}
+
+static inline float inverse_1(float total) {
+    return (total == 0.0f) ? 0.0f : 1.0f / total;  // softmax_passes.py:57
+}
+
+static inline float logarithm(float state_0, float state_1) {
+    return state_0 + precise::log(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -36,7 +68,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f32(
     device const float* x [[buffer(0)]],
@@ -51,10 +83,10 @@ kernel void softmax_f32(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = x[row * params.x_extent_1 + col];
@@ -64,13 +96,13 @@ kernel void softmax_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -80,45 +112,46 @@ kernel void softmax_f32(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += precise::exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += precise::exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += precise::exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += precise::exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = precise::exp(x_held[k] - row_peak) * scale;  // softmax.py:35
+            out[row * params.out_extent_1 + col] = result(x_held[k] - row_peak, factor);  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = precise::exp(x[row * params.x_extent_1 + col] - row_peak) * scale;  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
     }
 }
 
@@ -135,7 +168,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -150,10 +183,10 @@ kernel void softmax_f32_wide_rows(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:27
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
             const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
@@ -167,24 +200,24 @@ kernel void softmax_f32_wide_rows(
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:28
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:27
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
-        peak = maximum(peak, x_run.x);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
         peak = maximum(peak, x_run.y);
         peak = maximum(peak, x_run.z);
         peak = maximum(peak, x_run.w);
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -194,68 +227,69 @@ kernel void softmax_f32_wide_rows(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:31
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:32
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            total += precise::exp(x_0 - row_peak);
-            total += precise::exp(x_1 - row_peak);
-            total += precise::exp(x_2 - row_peak);
-            total += precise::exp(x_3 - row_peak);
+            total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += precise::exp(x_1 - row_peak);
+            total_1 += precise::exp(x_2 - row_peak);
+            total_1 += precise::exp(x_3 - row_peak);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:31
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
-        total += precise::exp(x_run.x - row_peak);
-        total += precise::exp(x_run.y - row_peak);
-        total += precise::exp(x_run.z - row_peak);
-        total += precise::exp(x_run.w - row_peak);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += precise::exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += precise::exp(x_run.y - row_peak);
+        total_1 += precise::exp(x_run.z - row_peak);
+        total_1 += precise::exp(x_run.w - row_peak);
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:34
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:35
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
-            *(device float4*)&out[row * params.out_extent_1 + col] = float4(
-                precise::exp(x_0 - row_peak) * scale,
-                precise::exp(x_1 - row_peak) * scale,
-                precise::exp(x_held[k * 4 + 2] - row_peak) * scale,
-                precise::exp(x_held[k * 4 + 3] - row_peak) * scale
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+                result(x_0 - row_peak, factor),
+                result(x_1 - row_peak, factor),
+                result(x_held[k * 4 + 2] - row_peak, factor),
+                result(x_held[k * 4 + 3] - row_peak, factor)
             );
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:34
-        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
-        *(device float4*)&out[row * params.out_extent_1 + col] = float4(
-            precise::exp(x_run.x - row_peak) * scale,
-            precise::exp(x_run.y - row_peak) * scale,
-            precise::exp(x_run.z - row_peak) * scale,
-            precise::exp(x_run.w - row_peak) * scale
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+            result(x_run.x - row_peak, factor),
+            result(x_run.y - row_peak, factor),
+            result(x_run.z - row_peak, factor),
+            result(x_run.w - row_peak, factor)
         );
     }
 }
@@ -272,7 +306,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f16(
     device const ushort* x [[buffer(0)]],
@@ -287,10 +321,10 @@ kernel void softmax_f16(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col]))));
@@ -300,13 +334,13 @@ kernel void softmax_f16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))));  // softmax_passes.py:102
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -316,45 +350,46 @@ kernel void softmax_f16(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += precise::exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += precise::exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += precise::exp(float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += precise::exp(float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(precise::exp(x_held[k] - row_peak) * scale))));  // softmax.py:35
+            out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(result(x_held[k] - row_peak, factor)))));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(precise::exp(float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - row_peak) * scale))));  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = ushort(uint(as_type<ushort>(half(result(float(as_type<half>(ushort(uint(x[row * params.x_extent_1 + col])))) - row_peak, factor)))));  // softmax_passes.py:109
     }
 }
 
@@ -371,7 +406,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -386,10 +421,10 @@ kernel void softmax_f16_wide_rows(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];
@@ -415,7 +450,7 @@ kernel void softmax_f16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -423,7 +458,7 @@ kernel void softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -433,8 +468,8 @@ kernel void softmax_f16_wide_rows(
             peak = maximum(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -443,7 +478,7 @@ kernel void softmax_f16_wide_rows(
         const float x_5 = float(as_type<half>(ushort(x_run.z >> 16u)));
         const float x_6 = float(as_type<half>(ushort(x_run.w)));
         const float x_7 = float(as_type<half>(ushort(x_run.w >> 16u)));
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -452,7 +487,7 @@ kernel void softmax_f16_wide_rows(
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -462,16 +497,17 @@ kernel void softmax_f16_wide_rows(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -479,18 +515,18 @@ kernel void softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += precise::exp(x_0 - row_peak);
-            total += precise::exp(x_1 - row_peak);
-            total += precise::exp(x_2 - row_peak);
-            total += precise::exp(x_3 - row_peak);
-            total += precise::exp(x_4 - row_peak);
-            total += precise::exp(x_5 - row_peak);
-            total += precise::exp(x_6 - row_peak);
-            total += precise::exp(x_7 - row_peak);
+            total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += precise::exp(x_1 - row_peak);
+            total_1 += precise::exp(x_2 - row_peak);
+            total_1 += precise::exp(x_3 - row_peak);
+            total_1 += precise::exp(x_4 - row_peak);
+            total_1 += precise::exp(x_5 - row_peak);
+            total_1 += precise::exp(x_6 - row_peak);
+            total_1 += precise::exp(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -499,35 +535,35 @@ kernel void softmax_f16_wide_rows(
         const float x_5 = float(as_type<half>(ushort(x_run.z >> 16u)));
         const float x_6 = float(as_type<half>(ushort(x_run.w)));
         const float x_7 = float(as_type<half>(ushort(x_run.w >> 16u)));
-        total += precise::exp(x_0 - row_peak);
-        total += precise::exp(x_1 - row_peak);
-        total += precise::exp(x_2 - row_peak);
-        total += precise::exp(x_3 - row_peak);
-        total += precise::exp(x_4 - row_peak);
-        total += precise::exp(x_5 - row_peak);
-        total += precise::exp(x_6 - row_peak);
-        total += precise::exp(x_7 - row_peak);
+        total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += precise::exp(x_1 - row_peak);
+        total_1 += precise::exp(x_2 - row_peak);
+        total_1 += precise::exp(x_3 - row_peak);
+        total_1 += precise::exp(x_4 - row_peak);
+        total_1 += precise::exp(x_5 - row_peak);
+        total_1 += precise::exp(x_6 - row_peak);
+        total_1 += precise::exp(x_7 - row_peak);
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -535,19 +571,18 @@ kernel void softmax_f16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = precise::exp(x_0 - row_peak) * scale;
-            const float out_1 = precise::exp(x_1 - row_peak) * scale;
-            const float out_2 = precise::exp(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(
                 (uint(as_type<ushort>(half(out_0))) | (uint(as_type<ushort>(half(out_1))) << 16u)),
-                (uint(as_type<ushort>(half(out_2))) | (uint(as_type<ushort>(half(precise::exp(x_3 - row_peak) * scale))) << 16u)),
-                (uint(as_type<ushort>(half(precise::exp(x_4 - row_peak) * scale))) | (uint(as_type<ushort>(half(precise::exp(x_5 - row_peak) * scale))) << 16u)),
-                uint(as_type<ushort>(half(precise::exp(x_6 - row_peak) * scale))) | (uint(as_type<ushort>(half(precise::exp(x_7 - row_peak) * scale))) << 16u)
+                (uint(as_type<ushort>(half(result(x_2 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_3 - row_peak, factor)))) << 16u)),
+                (uint(as_type<ushort>(half(result(x_4 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_5 - row_peak, factor)))) << 16u)),
+                uint(as_type<ushort>(half(result(x_6 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_7 - row_peak, factor)))) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = float(as_type<half>(ushort(x_run.x)));
         const float x_1 = float(as_type<half>(ushort(x_run.x >> 16u)));
         const float x_2 = float(as_type<half>(ushort(x_run.y)));
@@ -556,14 +591,13 @@ kernel void softmax_f16_wide_rows(
         const float x_5 = float(as_type<half>(ushort(x_run.z >> 16u)));
         const float x_6 = float(as_type<half>(ushort(x_run.w)));
         const float x_7 = float(as_type<half>(ushort(x_run.w >> 16u)));
-        const float out_0 = precise::exp(x_0 - row_peak) * scale;
-        const float out_1 = precise::exp(x_1 - row_peak) * scale;
-        const float out_2 = precise::exp(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(
             (uint(as_type<ushort>(half(out_0))) | (uint(as_type<ushort>(half(out_1))) << 16u)),
-            (uint(as_type<ushort>(half(out_2))) | (uint(as_type<ushort>(half(precise::exp(x_3 - row_peak) * scale))) << 16u)),
-            (uint(as_type<ushort>(half(precise::exp(x_4 - row_peak) * scale))) | (uint(as_type<ushort>(half(precise::exp(x_5 - row_peak) * scale))) << 16u)),
-            uint(as_type<ushort>(half(precise::exp(x_6 - row_peak) * scale))) | (uint(as_type<ushort>(half(precise::exp(x_7 - row_peak) * scale))) << 16u)
+            (uint(as_type<ushort>(half(result(x_2 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_3 - row_peak, factor)))) << 16u)),
+            (uint(as_type<ushort>(half(result(x_4 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_5 - row_peak, factor)))) << 16u)),
+            uint(as_type<ushort>(half(result(x_6 - row_peak, factor)))) | (uint(as_type<ushort>(half(result(x_7 - row_peak, factor)))) << 16u)
         );
     }
 }
@@ -580,7 +614,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_bf16(
     device const ushort* x [[buffer(0)]],
@@ -595,10 +629,10 @@ kernel void softmax_bf16(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = decode_bf16_f32(uint(x[row * params.x_extent_1 + col]));
@@ -608,13 +642,13 @@ kernel void softmax_bf16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, decode_bf16_f32(uint(x[row * params.x_extent_1 + col])));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, decode_bf16_f32(uint(x[row * params.x_extent_1 + col])));  // softmax_passes.py:102
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -624,45 +658,46 @@ kernel void softmax_bf16(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += precise::exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += precise::exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += precise::exp(decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += precise::exp(decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - row_peak);  // softmax_passes.py:106
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(precise::exp(x_held[k] - row_peak) * scale));  // softmax.py:35
+            out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(result(x_held[k] - row_peak, factor)));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(precise::exp(decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - row_peak) * scale));  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = ushort(encode_bf16_f32(result(decode_bf16_f32(uint(x[row * params.x_extent_1 + col])) - row_peak, factor)));  // softmax_passes.py:109
     }
 }
 
@@ -679,7 +714,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_bf16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -694,10 +729,10 @@ kernel void softmax_bf16_wide_rows(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];
@@ -723,7 +758,7 @@ kernel void softmax_bf16_wide_rows(
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -731,7 +766,7 @@ kernel void softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -741,8 +776,8 @@ kernel void softmax_bf16_wide_rows(
             peak = maximum(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -751,7 +786,7 @@ kernel void softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -760,7 +795,7 @@ kernel void softmax_bf16_wide_rows(
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax.py:29
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
         peak = maximum(peak, word);
@@ -770,16 +805,17 @@ kernel void softmax_bf16_wide_rows(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -787,18 +823,18 @@ kernel void softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += precise::exp(x_0 - row_peak);
-            total += precise::exp(x_1 - row_peak);
-            total += precise::exp(x_2 - row_peak);
-            total += precise::exp(x_3 - row_peak);
-            total += precise::exp(x_4 - row_peak);
-            total += precise::exp(x_5 - row_peak);
-            total += precise::exp(x_6 - row_peak);
-            total += precise::exp(x_7 - row_peak);
+            total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += precise::exp(x_1 - row_peak);
+            total_1 += precise::exp(x_2 - row_peak);
+            total_1 += precise::exp(x_3 - row_peak);
+            total_1 += precise::exp(x_4 - row_peak);
+            total_1 += precise::exp(x_5 - row_peak);
+            total_1 += precise::exp(x_6 - row_peak);
+            total_1 += precise::exp(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -807,35 +843,35 @@ kernel void softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        total += precise::exp(x_0 - row_peak);
-        total += precise::exp(x_1 - row_peak);
-        total += precise::exp(x_2 - row_peak);
-        total += precise::exp(x_3 - row_peak);
-        total += precise::exp(x_4 - row_peak);
-        total += precise::exp(x_5 - row_peak);
-        total += precise::exp(x_6 - row_peak);
-        total += precise::exp(x_7 - row_peak);
+        total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += precise::exp(x_1 - row_peak);
+        total_1 += precise::exp(x_2 - row_peak);
+        total_1 += precise::exp(x_3 - row_peak);
+        total_1 += precise::exp(x_4 - row_peak);
+        total_1 += precise::exp(x_5 - row_peak);
+        total_1 += precise::exp(x_6 - row_peak);
+        total_1 += precise::exp(x_7 - row_peak);
     }
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax.py:33
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(total, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        total += word;
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_2 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_2 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -843,19 +879,18 @@ kernel void softmax_bf16_wide_rows(
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = precise::exp(x_0 - row_peak) * scale;
-            const float out_1 = precise::exp(x_1 - row_peak) * scale;
-            const float out_2 = precise::exp(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(
                 (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-                (encode_bf16_f32(out_2) | (encode_bf16_f32(precise::exp(x_3 - row_peak) * scale) << 16u)),
-                (encode_bf16_f32(precise::exp(x_4 - row_peak) * scale) | (encode_bf16_f32(precise::exp(x_5 - row_peak) * scale) << 16u)),
-                encode_bf16_f32(precise::exp(x_6 - row_peak) * scale) | (encode_bf16_f32(precise::exp(x_7 - row_peak) * scale) << 16u)
+                (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+                (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+                encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(device const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -864,14 +899,13 @@ kernel void softmax_bf16_wide_rows(
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        const float out_0 = precise::exp(x_0 - row_peak) * scale;
-        const float out_1 = precise::exp(x_1 - row_peak) * scale;
-        const float out_2 = precise::exp(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(device uint4*)&out[row * params.out_extent_1 + col] = uint4(
             (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-            (encode_bf16_f32(out_2) | (encode_bf16_f32(precise::exp(x_3 - row_peak) * scale) << 16u)),
-            (encode_bf16_f32(precise::exp(x_4 - row_peak) * scale) | (encode_bf16_f32(precise::exp(x_5 - row_peak) * scale) << 16u)),
-            encode_bf16_f32(precise::exp(x_6 - row_peak) * scale) | (encode_bf16_f32(precise::exp(x_7 - row_peak) * scale) << 16u)
+            (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+            (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+            encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -887,8 +921,8 @@ typedef struct {
     uint padding_2;
 } softmax_long_f32_Params;
 
-// The softmax of rows too long for registers, reading each only twice. Launch a block for each.
-// From softmax.py:52
+// The softmax of each row. Launch a block for each.
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_long_f32(
     device const float* x [[buffer(0)]],
@@ -902,49 +936,67 @@ kernel void softmax_long_f32(
     threadgroup float partials_1[64];
     const int row = int(group_id.x);
     const int tid = int(local_index);
-    const int cols = params.x_extent_1;  // softmax.py:55
-    float peak = -INFINITY;  // softmax.py:58
-    float total = 0.0f;  // softmax.py:59
-    const int spare = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = 0; start < cols; start += 2048) {  // softmax.py:60
-        const int first = start + tid;  // softmax.py:61
-        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
-        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:62
-        const float shift = (new_peak > -INFINITY) ? new_peak : 0.0f;  // softmax.py:64
-        total *= precise::exp(peak - shift);  // softmax.py:65
-        total += precise::exp(chunk_0 - shift);  // softmax.py:67
-        total += precise::exp(chunk_1 - shift);
-        total += precise::exp(chunk_2 - shift);
-        total += precise::exp(chunk_3 - shift);
-        total += precise::exp(chunk_4 - shift);
-        total += precise::exp(chunk_5 - shift);
-        total += precise::exp(chunk_6 - shift);
-        total += precise::exp(chunk_7 - shift);
-        peak = new_peak;  // softmax.py:68
+    const int cols = params.x_extent_1;  // softmax_passes.py:114
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_1 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = precise::exp(peak - shift_1);  // softmax_passes.py:82
+        total *= decay;  // softmax_passes.py:84
+        const float term = precise::exp(chunk_0 - shift_1);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        const float term_1 = precise::exp(chunk_1 - shift_1);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        const float term_2 = precise::exp(chunk_2 - shift_1);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        const float term_3 = precise::exp(chunk_3 - shift_1);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        const float term_4 = precise::exp(chunk_4 - shift_1);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        const float term_5 = precise::exp(chunk_5 - shift_1);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        const float term_6 = precise::exp(chunk_6 - shift_1);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        const float term_7 = precise::exp(chunk_7 - shift_1);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        peak = new_peak;  // softmax_passes.py:85
     }
-    float value = peak;  // softmax.py:69
+    float value = peak;  // softmax_passes.py:86
     const int lane = tid & (min(int(native_width), 32) - 1);
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
         const float word = simd_shuffle(value, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
@@ -955,75 +1007,1824 @@ kernel void softmax_long_f32(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float row_peak = partials[0];
+    float total_1 = partials[0];
     for (int k = 1; k < stop; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total_1 = maximum(total_1, partials[k]);
     }
-    float value_1 = total * precise::exp(peak - row_peak);  // softmax.py:70
-    const int lane_1 = tid & (min(int(native_width), 32) - 1);
+    const float row_peak = shift(total_1);
+    const float decay = precise::exp(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:116
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
-        const float word = simd_shuffle(value_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
-        value_1 += word;
+        const float word = simd_shuffle(total_2, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_2 += word;
     }
     if ((tid & (min(int(native_width), 32) - 1)) == 0) {
-        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = value_1;
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_2;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
-    float total_1 = partials_1[0];
+    float total_3 = partials_1[0];
     for (int k = 1; k < stop_1; k++) {
-        total_1 += partials_1[k];
+        total_3 += partials_1[k];
     }
-    const float scale = 1.0f / total_1;
-    const int spare_1 = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax.py:72
-        const int first = start + tid;  // softmax.py:73
-        const float value_2 = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare_1)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare_1)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare_1)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare_1)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare_1)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare_1)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_8 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare_1)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_8 : -INFINITY;  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_9 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare_1)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_9 : -INFINITY;  // softmax.py:47
-        if (first < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + first] = precise::exp(chunk_0 - row_peak) * scale;  // softmax.py:77
+    const float factor = inverse(total_3);
+    const int end_1 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:118
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_1) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_1) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_1) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_1) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_1) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_1) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_1) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_1) ? value_8 : -INFINITY;  // softmax_passes.py:40
+        if (run < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run] = result(chunk_0 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col] = precise::exp(chunk_1 - row_peak) * scale;  // softmax.py:77
+        if (run_1 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_1] = result(chunk_1 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_1 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_1] = precise::exp(chunk_2 - row_peak) * scale;  // softmax.py:77
+        if (run_2 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_2] = result(chunk_2 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_2 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_2] = precise::exp(chunk_3 - row_peak) * scale;  // softmax.py:77
+        if (run_3 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_3] = result(chunk_3 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_3 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_3] = precise::exp(chunk_4 - row_peak) * scale;  // softmax.py:77
+        if (run_4 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_4] = result(chunk_4 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_4 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_4] = precise::exp(chunk_5 - row_peak) * scale;  // softmax.py:77
+        if (run_5 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_5] = result(chunk_5 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_5 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_5] = precise::exp(chunk_6 - row_peak) * scale;  // softmax.py:77
+        if (run_6 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_6] = result(chunk_6 - row_peak, factor);  // softmax_passes.py:123
         }
-        if (col_6 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_6] = precise::exp(chunk_7 - row_peak) * scale;  // softmax.py:77
+        if (run_7 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_7] = result(chunk_7 - row_peak, factor);  // softmax_passes.py:123
         }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+    uint padding_2;
+} log_softmax_f32_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// From softmax.py:36
+[[max_total_threads_per_threadgroup(256)]]
+kernel void log_softmax_f32(
+    device const float* x [[buffer(0)]],
+    device float* out [[buffer(1)]],
+    constant log_softmax_f32_Params& params [[buffer(2)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float x_held[16];
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
+    }
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        peak = maximum(peak, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = peak;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += precise::exp(x_held[k] - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += precise::exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
+    }
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_2 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = precise::log(total_2);
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result_1(x_held[k] - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result_1(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+    uint padding_2;
+} log_softmax_f32_wide_rows_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:36
+[[max_total_threads_per_threadgroup(256)]]
+kernel void log_softmax_f32_wide_rows(
+    device const float* x [[buffer(0)]],
+    device float* out [[buffer(1)]],
+    constant log_softmax_f32_wide_rows_Params& params [[buffer(2)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float x_held[16];
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
+            peak = maximum(peak, x_1);
+            peak = maximum(peak, x_2);
+            peak = maximum(peak, x_3);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
+        peak = maximum(peak, x_run.y);
+        peak = maximum(peak, x_run.z);
+        peak = maximum(peak, x_run.w);
+    }
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        peak = maximum(peak, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = peak;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            total_1 += precise::exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += precise::exp(x_1 - row_peak);
+            total_1 += precise::exp(x_2 - row_peak);
+            total_1 += precise::exp(x_3 - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += precise::exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += precise::exp(x_run.y - row_peak);
+        total_1 += precise::exp(x_run.z - row_peak);
+        total_1 += precise::exp(x_run.w - row_peak);
+    }
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_2 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = precise::log(total_2);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+                result_1(x_0 - row_peak, factor),
+                result_1(x_1 - row_peak, factor),
+                result_1(x_held[k * 4 + 2] - row_peak, factor),
+                result_1(x_held[k * 4 + 3] - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+            result_1(x_run.x - row_peak, factor),
+            result_1(x_run.y - row_peak, factor),
+            result_1(x_run.z - row_peak, factor),
+            result_1(x_run.w - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:42
+[[max_total_threads_per_threadgroup(256)]]
+kernel void softmax_scaled_masked_f32(
+    device const float* x [[buffer(0)]],
+    device const float* mask [[buffer(1)]],
+    device float* out [[buffer(2)]],
+    constant softmax_scaled_masked_f32_Params& params [[buffer(3)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float x_held[8];
+    float mask_held[8];
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+            mask_held[k] = mask[row * params.mask_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = maximum(peak, fma(x_held[k], params.scale, mask_held[k]));  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]));  // softmax_passes.py:102
+    }
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        peak = maximum(peak, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = peak;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += precise::exp(fma(x_held[k], params.scale, mask_held[k]) - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += precise::exp(fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak);  // softmax_passes.py:106
+    }
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_2 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result(fma(x_held[k], params.scale, mask_held[k]) - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_wide_rows_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:42
+[[max_total_threads_per_threadgroup(256)]]
+kernel void softmax_scaled_masked_f32_wide_rows(
+    device const float* x [[buffer(0)]],
+    device const float* mask [[buffer(1)]],
+    device float* out [[buffer(2)]],
+    constant softmax_scaled_masked_f32_wide_rows_Params& params [[buffer(3)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    float x_held[8];
+    float mask_held[8];
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            const float4 mask_run = *(device const float4*)&mask[row * params.mask_extent_1 + col];
+            mask_held[k * 4] = mask_run.x;
+            mask_held[k * 4 + 1] = mask_run.y;
+            mask_held[k * 4 + 2] = mask_run.z;
+            mask_held[k * 4 + 3] = mask_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            peak = maximum(peak, fma(x_0, params.scale, mask_0));  // softmax_passes.py:102
+            peak = maximum(peak, fma(x_1, params.scale, mask_1));
+            peak = maximum(peak, fma(x_2, params.scale, mask_2));
+            peak = maximum(peak, fma(x_3, params.scale, mask_3));
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(device const float4*)&mask[row * params.mask_extent_1 + col];
+        peak = maximum(peak, fma(x_run.x, params.scale, mask_run.x));  // softmax_passes.py:102
+        peak = maximum(peak, fma(x_run.y, params.scale, mask_run.y));
+        peak = maximum(peak, fma(x_run.z, params.scale, mask_run.z));
+        peak = maximum(peak, fma(x_run.w, params.scale, mask_run.w));
+    }
+    const int lane = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:103
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(peak, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        peak = maximum(peak, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = peak;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            total_1 += precise::exp(fma(x_0, params.scale, mask_0) - row_peak);  // softmax_passes.py:106
+            total_1 += precise::exp(fma(x_1, params.scale, mask_1) - row_peak);
+            total_1 += precise::exp(fma(x_2, params.scale, mask_2) - row_peak);
+            total_1 += precise::exp(fma(x_3, params.scale, mask_3) - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(device const float4*)&mask[row * params.mask_extent_1 + col];
+        total_1 += precise::exp(fma(x_run.x, params.scale, mask_run.x) - row_peak);  // softmax_passes.py:106
+        total_1 += precise::exp(fma(x_run.y, params.scale, mask_run.y) - row_peak);
+        total_1 += precise::exp(fma(x_run.z, params.scale, mask_run.z) - row_peak);
+        total_1 += precise::exp(fma(x_run.w, params.scale, mask_run.w) - row_peak);
+    }
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:107
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_2 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_2 += partials_1[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+                result(fma(x_0, params.scale, mask_0) - row_peak, factor),
+                result(fma(x_1, params.scale, mask_1) - row_peak, factor),
+                result(fma(x_2, params.scale, mask_2) - row_peak, factor),
+                result(fma(x_3, params.scale, mask_3) - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(device const float4*)&mask[row * params.mask_extent_1 + col];
+        *(device float4*)&out[row * params.out_extent_1 + col] = float4(  // softmax_passes.py:109
+            result(fma(x_run.x, params.scale, mask_run.x) - row_peak, factor),
+            result(fma(x_run.y, params.scale, mask_run.y) - row_peak, factor),
+            result(fma(x_run.z, params.scale, mask_run.z) - row_peak, factor),
+            result(fma(x_run.w, params.scale, mask_run.w) - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+} softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+[[max_total_threads_per_threadgroup(256)]]
+kernel void softmax_backward_f32(
+    device const float* dy [[buffer(0)]],
+    device const float* x [[buffer(1)]],
+    device float* dx [[buffer(2)]],
+    constant softmax_backward_f32_Params& params [[buffer(3)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    threadgroup float partials_2[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = precise::exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = precise::exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = precise::exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = precise::exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = precise::exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = precise::exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = precise::exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = precise::exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = precise::exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(value, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        value = maximum(value, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_1 = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total_1 = maximum(total_1, partials[k]);
+    }
+    const float row_peak = shift(total_1);
+    const float decay = precise::exp(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    float weighted_1 = weighted * decay;
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:163
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_2, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_2 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_2;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_3 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(weighted_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_2 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        weighted_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_2[tid >> int(ctz(min(int(native_width), 32)))] = weighted_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_2 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float weighted_2 = partials_2[0];
+    for (int k = 1; k < stop_2; k++) {
+        weighted_2 += partials_2[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_2 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * inverse_2 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * inverse_2 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * inverse_2 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * inverse_2 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * inverse_2 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * inverse_2 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * inverse_2 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * inverse_2 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+} log_softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+[[max_total_threads_per_threadgroup(256)]]
+kernel void log_softmax_backward_f32(
+    device const float* dy [[buffer(0)]],
+    device const float* x [[buffer(1)]],
+    device float* dx [[buffer(2)]],
+    constant log_softmax_backward_f32_Params& params [[buffer(3)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    threadgroup float partials_2[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = precise::exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = precise::exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = precise::exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = precise::exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = precise::exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = precise::exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = precise::exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = precise::exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = precise::exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(value, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        value = maximum(value, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_1 = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total_1 = maximum(total_1, partials[k]);
+    }
+    const float row_peak = shift(total_1);
+    const float decay = precise::exp(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:163
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_2, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_2 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_2;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_3 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(weighted, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_2 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        weighted += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_2[tid >> int(ctz(min(int(native_width), 32)))] = weighted;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_2 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float weighted_1 = partials_2[0];
+    for (int k = 1; k < stop_2; k++) {
+        weighted_1 += partials_2[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_1 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = chunk_0_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = chunk_1_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = chunk_2_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = chunk_3_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = chunk_4_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = chunk_5_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = chunk_6_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = chunk_7_1 - term * sums_2;  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+    uint padding_1;
+} softmax_scaled_masked_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:65
+[[max_total_threads_per_threadgroup(256)]]
+kernel void softmax_scaled_masked_backward_f32(
+    device const float* dy [[buffer(0)]],
+    device const float* x [[buffer(1)]],
+    device const float* mask [[buffer(2)]],
+    device float* dx [[buffer(3)]],
+    constant softmax_scaled_masked_backward_f32_Params& params [[buffer(4)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup float partials[64];
+    threadgroup float partials_1[64];
+    threadgroup float partials_2[64];
+    const int row = int(group_id.x);
+    const int tid = int(local_index);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = fma(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = fma(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = fma(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = fma(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = fma(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = fma(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = fma(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = precise::exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = precise::exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = precise::exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = precise::exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = precise::exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = precise::exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = precise::exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = precise::exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = precise::exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    float value = peak;  // softmax_passes.py:86
+    const int lane = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(value, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        value = maximum(value, word);
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials[tid >> int(ctz(min(int(native_width), 32)))] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_1 = partials[0];
+    for (int k = 1; k < stop; k++) {
+        total_1 = maximum(total_1, partials[k]);
+    }
+    const float row_peak = shift_1(total_1);
+    const float decay = precise::exp(peak - row_peak);  // softmax_passes.py:87
+    float total_2 = total * decay;  // softmax_passes.py:88
+    float weighted_1 = weighted * decay;
+    const int lane_1 = tid & (min(int(native_width), 32) - 1);  // softmax_passes.py:163
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(total_2, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_1 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        total_2 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_1[tid >> int(ctz(min(int(native_width), 32)))] = total_2;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_1 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float total_3 = partials_1[0];
+    for (int k = 1; k < stop_1; k++) {
+        total_3 += partials_1[k];
+    }
+    const int lane_2 = tid & (min(int(native_width), 32) - 1);
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const float word = simd_shuffle(weighted_1, ushort((int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane_2 ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1))));
+        weighted_1 += word;
+    }
+    if ((tid & (min(int(native_width), 32) - 1)) == 0) {
+        partials_2[tid >> int(ctz(min(int(native_width), 32)))] = weighted_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop_2 = shift_right(256, int(ctz(min(int(native_width), 32))));
+    float weighted_2 = partials_2[0];
+    for (int k = 1; k < stop_2; k++) {
+        weighted_2 += partials_2[k];
+    }
+    const float inverse_2 = inverse_1(total_3);  // softmax_passes.py:164
+    const float sums_1 = inverse_2 * params.scale;  // softmax_passes.py:165
+    const float sums_2 = weighted_2 * inverse_2;
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value_1 = fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_2 = fma(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_3 = fma(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_4 = fma(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_5 = fma(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_6 = fma(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_7 = fma(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_8 = fma(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_8 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_16 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_16 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * sums_1 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * sums_1 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * sums_1 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * sums_1 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * sums_1 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * sums_1 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * sums_1 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = precise::exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * sums_1 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// From <fused logsumexp_reduce>:1
+[[max_total_threads_per_threadgroup(256)]]
+kernel void logsumexp_f32(
+    device const float* x [[buffer(0)]],
+    device float* out [[buffer(1)]],
+    constant logsumexp_f32_Params& params [[buffer(2)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup uchar partials_0[64];
+    threadgroup float partials_1[64];
+    threadgroup float partials_2[64];
+    const int row = int(group_id.x);
+    const int thread_ = int(local_index);
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread_) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float x_value = x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
+            const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
+            const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:90
+            const float part_1 = 1.0f + precise::exp(-fabs(gap));
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
+            const float part_1_1 = 1.0f + precise::exp(-fabs(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * precise::exp(-fabs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    const int lane = thread_ & (min(int(native_width), 32) - 1);  // <fused logsumexp_reduce>:34
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const int operand = (int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1));
+        const int word = simd_shuffle(int(total_0), ushort(operand));
+        float word_1 = simd_shuffle(total_1_0, ushort(operand));
+        float word_2 = simd_shuffle(total_1_1, ushort(operand));
+        bool other_0 = word != 0;
+        if ((lane & int(1u << uint(step))) != 0) {
+            const bool t = other_0;
+            const float t_1 = word_1;
+            const float t_2 = word_2;
+            const bool t_3 = total_0;
+            const float t_4 = total_1_0;
+            const float t_5 = total_1_1;
+            total_0 = t;
+            total_1_0 = t_1;
+            total_1_1 = t_2;
+            other_0 = t_3;
+            word_1 = t_4;
+            word_2 = t_5;
+        }
+        const bool left_0 = total_0;
+        const float left_1_0 = total_1_0;
+        const float left_1_1 = total_1_1;
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (other_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == word_1) ? 0.0f : left_1_0 - word_1;
+                const float higher = (gap > 0.0f) ? left_1_1 : word_2;
+                const float lower = (gap > 0.0f) ? word_2 : left_1_1;
+                const float t = maximum(left_1_0, word_1);
+                const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = word_1;
+                chosen_1 = word_2;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_0 = left_0 || other_0;
+        total_1_0 = result_2;
+        total_1_1 = result_3;
+    }
+    if ((thread_ & (min(int(native_width), 32) - 1)) == 0) {
+        const int index = thread_ >> int(ctz(min(int(native_width), 32)));
+        partials_0[index] = uchar(total_0);
+        partials_1[index] = total_1_0;
+        partials_2[index] = total_1_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    for (int k = 1; k < stop; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = maximum(left_1_0, right_1_0);
+                const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread_ == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -INFINITY;  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_wide_rows_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From <fused logsumexp_reduce>:1
+[[max_total_threads_per_threadgroup(256)]]
+kernel void logsumexp_f32_wide_rows(
+    device const float* x [[buffer(0)]],
+    device float* out [[buffer(1)]],
+    constant logsumexp_f32_wide_rows_Params& params [[buffer(2)]],
+    uint native_width [[threads_per_simdgroup]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup uchar partials_0[64];
+    threadgroup float partials_1[64];
+    threadgroup float partials_2[64];
+    const int row = int(group_id.x);
+    const int thread_ = int(local_index);
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread_) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
+            const float part_1 = 1.0f + precise::exp(-fabs(gap));
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
+            const float part_1_1 = 1.0f + precise::exp(-fabs(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * precise::exp(-fabs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    const int lane = thread_ & (min(int(native_width), 32) - 1);  // <fused logsumexp_reduce>:34
+    for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {
+        const int operand = (int(local_index) & (int(native_width) - min(int(native_width), 32))) + ((lane ^ int(1u << uint(step))) & (min(int(native_width), 32) - 1));
+        const int word = simd_shuffle(int(total_0), ushort(operand));
+        float word_1 = simd_shuffle(total_1_0, ushort(operand));
+        float word_2 = simd_shuffle(total_1_1, ushort(operand));
+        bool other_0 = word != 0;
+        if ((lane & int(1u << uint(step))) != 0) {
+            const bool t = other_0;
+            const float t_1 = word_1;
+            const float t_2 = word_2;
+            const bool t_3 = total_0;
+            const float t_4 = total_1_0;
+            const float t_5 = total_1_1;
+            total_0 = t;
+            total_1_0 = t_1;
+            total_1_1 = t_2;
+            other_0 = t_3;
+            word_1 = t_4;
+            word_2 = t_5;
+        }
+        const bool left_0 = total_0;
+        const float left_1_0 = total_1_0;
+        const float left_1_1 = total_1_1;
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (other_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == word_1) ? 0.0f : left_1_0 - word_1;
+                const float higher = (gap > 0.0f) ? left_1_1 : word_2;
+                const float lower = (gap > 0.0f) ? word_2 : left_1_1;
+                const float t = maximum(left_1_0, word_1);
+                const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = word_1;
+                chosen_1 = word_2;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_0 = left_0 || other_0;
+        total_1_0 = result_2;
+        total_1_1 = result_3;
+    }
+    if ((thread_ & (min(int(native_width), 32) - 1)) == 0) {
+        const int index = thread_ >> int(ctz(min(int(native_width), 32)));
+        partials_0[index] = uchar(total_0);
+        partials_1[index] = total_1_0;
+        partials_2[index] = total_1_1;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int stop = shift_right(256, int(ctz(min(int(native_width), 32))));
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    for (int k = 1; k < stop; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = maximum(left_1_0, right_1_0);
+                const float t_1 = higher + lower * precise::exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread_ == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -INFINITY;  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
     }
 }

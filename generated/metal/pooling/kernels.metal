@@ -3,8 +3,8 @@
 #include <metal_stdlib>
 using namespace metal;
 
-static inline float maximum(float a, float b) {
-    return isnan(b) ? b : (((a > b) | isnan(a)) ? a : b);
+static inline int nearest(int index, int extent) {
+    return max(min(index, extent - 1), 0);  // kernels.py:27
 }
 
 static inline int floor_divide(int a, int b) {
@@ -20,8 +20,6 @@ static inline int floor_divide(int a, int b) {
 }
 
 typedef struct {
-    int pad_top;
-    int pad_left;
     int threads_0;
     int threads_1;
     int threads_2;
@@ -34,157 +32,153 @@ typedef struct {
     int out_extent_1;
     int out_extent_2;
     int out_extent_3;
-    uint padding;
-    uint padding_1;
+    int indices_extent_0;
+    int indices_extent_1;
+    int indices_extent_2;
+    int indices_extent_3;
 } max_pool_3x3_f32_Params;
 
-// out has a value for each window of x. Launch (batch, channels, out's rows / ROWS, its columns).
-// From kernels.py:63
+// out has a value for each window of x. With CHANNELS_LAST, the arrays and the launch have theirs last.
+//
+// A MODE of "index" writes only `indices`: where each maximum is in an x with its channels first, flattened.
+// "both" writes the maxima too. WHOLE promises that x has the stride times out's columns, or more.
+// From kernels.py:123
 [[max_total_threads_per_threadgroup(128)]]
 kernel void max_pool_3x3_f32(
     device const float* x [[buffer(0)]],
     device float* out [[buffer(1)]],
-    constant max_pool_3x3_f32_Params& params [[buffer(2)]],
+    device int* indices [[buffer(2)]],
+    constant max_pool_3x3_f32_Params& params [[buffer(3)]],
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
+    float totals[1];
+    int places[1];
     const int index = int(group_id.x) * 128 + int(local_index);
     if (index >= params.threads_0 * params.threads_1 * params.threads_2 * params.threads_3) {
         return;
     }
-    const int col = int(uint(index) % uint(params.threads_3));
+    const int strip = int(uint(index) % uint(params.threads_3));
     const int index_1 = int(uint(index) / uint(params.threads_3));
     const int band = int(uint(index_1) % uint(params.threads_2));
     const int index_2 = int(uint(index_1) / uint(params.threads_2));
-    const int channel = int(uint(index_2) % uint(params.threads_1));
+    const int first = int(uint(index_2) % uint(params.threads_1));
     const int image = int(uint(index_2) / uint(params.threads_1));
-    const int left = col * 2 - params.pad_left;  // kernels.py:76
-    const int top = band * 4 - params.pad_top;  // kernels.py:79
-    const int t = max(min(top, params.x_extent_2 - 1), 0);  // kernels.py:32
-    const int t_1 = max(min(left, params.x_extent_3 - 1), 0);
-    float total = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + t) * params.x_extent_3 + t_1];  // kernels.py:80
-    for (int down = 0; down < 3; down++) {  // kernels.py:81
-        const int row = top + down;  // kernels.py:83
-        const int near_row = max(min(row, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int across = 0; across < 3; across++) {  // kernels.py:82
-            const int col_1 = left + across;  // kernels.py:83
-            const int near_col = max(min(col_1, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + near_row) * params.x_extent_3 + near_col];  // kernels.py:84
-            total = maximum(total, value);  // kernels.py:91
-        }
-    }
-    const int top_1 = top + 2;  // kernels.py:79
-    float total_1 = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + max(min(top_1, params.x_extent_2 - 1), 0)) * params.x_extent_3 + t_1];  // kernels.py:80
-    for (int down = 0; down < 3; down++) {  // kernels.py:81
-        const int row = top_1 + down;  // kernels.py:83
-        const int near_row = max(min(row, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int across = 0; across < 3; across++) {  // kernels.py:82
-            const int col_1 = left + across;  // kernels.py:83
-            const int near_col = max(min(col_1, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + near_row) * params.x_extent_3 + near_col];  // kernels.py:84
-            total_1 = maximum(total_1, value);  // kernels.py:91
-        }
-    }
-    if (band * 2 < params.out_extent_2) {  // kernels.py:98
-        out[((image * params.out_extent_1 + channel) * params.out_extent_2 + band * 2) * params.out_extent_3 + col] = total;  // kernels.py:99
-    }
-    if (band * 2 + 1 < params.out_extent_2) {  // kernels.py:98
-        out[((image * params.out_extent_1 + channel) * params.out_extent_2 + (band * 2 + 1)) * params.out_extent_3 + col] = total_1;  // kernels.py:99
+    const int height = params.x_extent_2;  // kernels.py:64
+    const int width = params.x_extent_3;
+    const int counts_0 = params.out_extent_2;
+    const int height_1 = params.x_extent_2;
+    const int width_1 = params.x_extent_3;
+    totals[0] = 0.0f;
+    places[0] = 0;
+    const int top = band * 2 - 1;  // kernels.py:86
+    const int row = nearest(top, height_1);  // kernels.py:93
+    const int wanted = strip * 2 + -1;  // kernels.py:97
+    const int col = nearest(wanted, width_1);  // kernels.py:98
+    const float value = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row) * params.x_extent_3 + col];  // kernels.py:100
+    const float best = totals[0];  // kernels.py:101
+    const int place = places[0];
+    const int here = row * width_1 + col;
+    const bool wins = true | (value > best) | isnan(value);  // kernels.py:105
+    const float t = wins ? value : best;  // kernels.py:106
+    const int t_1 = wins ? here : place;
+    totals[0] = t;
+    places[0] = t_1;
+    const int wanted_1 = strip * 2;  // kernels.py:97
+    const int col_1 = nearest(wanted_1, width_1);  // kernels.py:98
+    const float value_1 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row) * params.x_extent_3 + col_1];  // kernels.py:100
+    const float best_1 = totals[0];  // kernels.py:101
+    const int place_1 = places[0];
+    const int here_1 = row * width_1 + col_1;
+    const bool wins_1 = false | (value_1 > best_1) | isnan(value_1);  // kernels.py:105
+    const float t_2 = wins_1 ? value_1 : best_1;  // kernels.py:106
+    const int t_3 = wins_1 ? here_1 : place_1;
+    totals[0] = t_2;
+    places[0] = t_3;
+    const int wanted_2 = wanted_1 + 1;  // kernels.py:97
+    const int col_2 = nearest(wanted_2, width_1);  // kernels.py:98
+    const float value_2 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row) * params.x_extent_3 + col_2];  // kernels.py:100
+    const float best_2 = totals[0];  // kernels.py:101
+    const int place_2 = places[0];
+    const int here_2 = row * width_1 + col_2;
+    const bool wins_2 = false | (value_2 > best_2) | isnan(value_2);  // kernels.py:105
+    const float t_4 = wins_2 ? value_2 : best_2;  // kernels.py:106
+    const int t_5 = wins_2 ? here_2 : place_2;
+    totals[0] = t_4;
+    places[0] = t_5;
+    const int row_1 = nearest(top + 1, height_1);  // kernels.py:93
+    const int wanted_3 = wanted_1 + -1;  // kernels.py:97
+    const int col_3 = nearest(wanted_3, width_1);  // kernels.py:98
+    const float value_3 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_1) * params.x_extent_3 + col_3];  // kernels.py:100
+    const float best_3 = totals[0];  // kernels.py:101
+    const int place_3 = places[0];
+    const int here_3 = row_1 * width_1 + col_3;
+    const bool wins_3 = false | (value_3 > best_3) | isnan(value_3);  // kernels.py:105
+    const float t_6 = wins_3 ? value_3 : best_3;  // kernels.py:106
+    const int t_7 = wins_3 ? here_3 : place_3;
+    totals[0] = t_6;
+    places[0] = t_7;
+    const int col_4 = nearest(wanted_1, width_1);  // kernels.py:98
+    const float value_4 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_1) * params.x_extent_3 + col_4];  // kernels.py:100
+    const float best_4 = totals[0];  // kernels.py:101
+    const int place_4 = places[0];
+    const int here_4 = row_1 * width_1 + col_4;
+    const bool wins_4 = false | (value_4 > best_4) | isnan(value_4);  // kernels.py:105
+    const float t_8 = wins_4 ? value_4 : best_4;  // kernels.py:106
+    const int t_9 = wins_4 ? here_4 : place_4;
+    totals[0] = t_8;
+    places[0] = t_9;
+    const int col_5 = nearest(wanted_2, width_1);  // kernels.py:98
+    const float value_5 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_1) * params.x_extent_3 + col_5];  // kernels.py:100
+    const float best_5 = totals[0];  // kernels.py:101
+    const int place_5 = places[0];
+    const int here_5 = row_1 * width_1 + col_5;
+    const bool wins_5 = false | (value_5 > best_5) | isnan(value_5);  // kernels.py:105
+    const float t_10 = wins_5 ? value_5 : best_5;  // kernels.py:106
+    const int t_11 = wins_5 ? here_5 : place_5;
+    totals[0] = t_10;
+    places[0] = t_11;
+    const int row_2 = nearest(top + 2, height_1);  // kernels.py:93
+    const int col_6 = nearest(wanted_3, width_1);  // kernels.py:98
+    const float value_6 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_2) * params.x_extent_3 + col_6];  // kernels.py:100
+    const float best_6 = totals[0];  // kernels.py:101
+    const int place_6 = places[0];
+    const int here_6 = row_2 * width_1 + col_6;
+    const bool wins_6 = false | (value_6 > best_6) | isnan(value_6);  // kernels.py:105
+    const float t_12 = wins_6 ? value_6 : best_6;  // kernels.py:106
+    const int t_13 = wins_6 ? here_6 : place_6;
+    totals[0] = t_12;
+    places[0] = t_13;
+    const int col_7 = nearest(wanted_1, width_1);  // kernels.py:98
+    const float value_7 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_2) * params.x_extent_3 + col_7];  // kernels.py:100
+    const float best_7 = totals[0];  // kernels.py:101
+    const int place_7 = places[0];
+    const int here_7 = row_2 * width_1 + col_7;
+    const bool wins_7 = false | (value_7 > best_7) | isnan(value_7);  // kernels.py:105
+    const float t_14 = wins_7 ? value_7 : best_7;  // kernels.py:106
+    const int t_15 = wins_7 ? here_7 : place_7;
+    totals[0] = t_14;
+    places[0] = t_15;
+    const int col_8 = nearest(wanted_2, width_1);  // kernels.py:98
+    const float value_8 = x[((image * params.x_extent_1 + first) * params.x_extent_2 + row_2) * params.x_extent_3 + col_8];  // kernels.py:100
+    const float best_8 = totals[0];  // kernels.py:101
+    const int place_8 = places[0];
+    const int here_8 = row_2 * width_1 + col_8;
+    const bool wins_8 = false | (value_8 > best_8) | isnan(value_8);  // kernels.py:105
+    const float t_16 = wins_8 ? value_8 : best_8;  // kernels.py:106
+    const int t_17 = wins_8 ? here_8 : place_8;
+    totals[0] = t_16;
+    places[0] = t_17;
+    const float found_0_0 = totals[0];  // kernels.py:118
+    const int found_0_1 = places[0];
+    if (band < counts_0) {  // kernels.py:149
+        out[((image * params.out_extent_1 + first) * params.out_extent_2 + band) * params.out_extent_3 + strip] = found_0_0;  // kernels.py:157
+        const int channels = params.x_extent_1;  // kernels.py:159
+        indices[((image * params.indices_extent_1 + first) * params.indices_extent_2 + band) * params.indices_extent_3 + strip] = (image * channels + first) * height * width + found_0_1;  // kernels.py:160
     }
 }
 
 typedef struct {
-    int pad_top;
-    int pad_left;
-    int threads_0;
-    int threads_1;
-    int threads_2;
-    int threads_3;
-    int x_extent_0;
-    int x_extent_1;
-    int x_extent_2;
-    int x_extent_3;
-    int indices_extent_0;
-    int indices_extent_1;
-    int indices_extent_2;
-    int indices_extent_3;
-    uint padding;
-    uint padding_1;
-} locate_maxima_3x3_f32_Params;
-
-// Where each window's maximum is in x, counted through all its axes. Launch as `pool`.
-// From kernels.py:103
-[[max_total_threads_per_threadgroup(128)]]
-kernel void locate_maxima_3x3_f32(
-    device const float* x [[buffer(0)]],
-    device int* indices [[buffer(1)]],
-    constant locate_maxima_3x3_f32_Params& params [[buffer(2)]],
-    uint local_index [[thread_index_in_threadgroup]],
-    uint3 group_id [[threadgroup_position_in_grid]]
-) {
-    const int index = int(group_id.x) * 128 + int(local_index);
-    if (index >= params.threads_0 * params.threads_1 * params.threads_2 * params.threads_3) {
-        return;
-    }
-    const int col = int(uint(index) % uint(params.threads_3));
-    const int index_1 = int(uint(index) / uint(params.threads_3));
-    const int band = int(uint(index_1) % uint(params.threads_2));
-    const int index_2 = int(uint(index_1) / uint(params.threads_2));
-    const int channel = int(uint(index_2) % uint(params.threads_1));
-    const int image = int(uint(index_2) / uint(params.threads_1));
-    const int plane = (image * params.x_extent_1 + channel) * params.x_extent_2 * params.x_extent_3;  // kernels.py:115
-    const int top = band * 4 - params.pad_top;  // kernels.py:118
-    const int left = col * 2 - params.pad_left;  // kernels.py:119
-    const int row = max(min(top, params.x_extent_2 - 1), 0);  // kernels.py:32
-    const int col_1 = max(min(left, params.x_extent_3 - 1), 0);
-    float best = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row) * params.x_extent_3 + col_1];  // kernels.py:52
-    int place = row * params.x_extent_3 + col_1;
-    for (int down = 0; down < 3; down++) {  // kernels.py:53
-        int row_1 = top + down;  // kernels.py:55
-        row_1 = max(min(row_1, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int across = 0; across < 3; across++) {  // kernels.py:54
-            int col_2 = left + across;  // kernels.py:55
-            col_2 = max(min(col_2, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row_1) * params.x_extent_3 + col_2];  // kernels.py:56
-            const int here = row_1 * params.x_extent_3 + col_2;
-            const bool wins = (value > best) | isnan(value);  // kernels.py:57
-            const float t = wins ? value : best;  // kernels.py:58
-            const int t_1 = wins ? here : place;
-            best = t;
-            place = t_1;
-        }
-    }
-    const int top_1 = top + 2;  // kernels.py:118
-    const int row_1 = max(min(top_1, params.x_extent_2 - 1), 0);  // kernels.py:32
-    const int col_2 = max(min(left, params.x_extent_3 - 1), 0);
-    float best_1 = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row_1) * params.x_extent_3 + col_2];  // kernels.py:52
-    int place_1 = row_1 * params.x_extent_3 + col_2;
-    for (int down = 0; down < 3; down++) {  // kernels.py:53
-        int row_2 = top_1 + down;  // kernels.py:55
-        row_2 = max(min(row_2, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int across = 0; across < 3; across++) {  // kernels.py:54
-            int col_3 = left + across;  // kernels.py:55
-            col_3 = max(min(col_3, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row_2) * params.x_extent_3 + col_3];  // kernels.py:56
-            const int here = row_2 * params.x_extent_3 + col_3;
-            const bool wins = (value > best_1) | isnan(value);  // kernels.py:57
-            const float t = wins ? value : best_1;  // kernels.py:58
-            const int t_1 = wins ? here : place_1;
-            best_1 = t;
-            place_1 = t_1;
-        }
-    }
-    if (band * 2 < params.indices_extent_2) {  // kernels.py:121
-        indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + band * 2) * params.indices_extent_3 + col] = plane + place;  // kernels.py:122
-    }
-    if (band * 2 + 1 < params.indices_extent_2) {  // kernels.py:121
-        indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + (band * 2 + 1)) * params.indices_extent_3 + col] = plane + place_1;  // kernels.py:122
-    }
-}
-
-typedef struct {
-    int pad_top;
-    int pad_left;
     int threads_0;
     int threads_1;
     int threads_2;
@@ -201,15 +195,10 @@ typedef struct {
     int out_extent_1;
     int out_extent_2;
     int out_extent_3;
-    uint padding;
-    uint padding_1;
 } max_pool_3x3_backward_f32_Params;
 
 // Each cell of out sums its share of the windows, x, that cover it. Only "max" reads `indices`.
-//
-// Launch (batch, channels, (pad_top + out's rows) / ROWS, its columns).
-// ROWS is 1 or a multiple of the stride.
-// From kernels.py:126
+// From kernels.py:209
 [[max_total_threads_per_threadgroup(128)]]
 kernel void max_pool_3x3_backward_f32(
     device const float* x [[buffer(0)]],
@@ -223,56 +212,56 @@ kernel void max_pool_3x3_backward_f32(
     if (index >= params.threads_0 * params.threads_1 * params.threads_2 * params.threads_3) {
         return;
     }
-    const int col = int(uint(index) % uint(params.threads_3));
+    const int strip = int(uint(index) % uint(params.threads_3));
     const int index_1 = int(uint(index) / uint(params.threads_3));
     const int band = int(uint(index_1) % uint(params.threads_2));
     const int index_2 = int(uint(index_1) / uint(params.threads_2));
     const int channel = int(uint(index_2) % uint(params.threads_1));
     const int image = int(uint(index_2) / uint(params.threads_1));
-    const int t = max(col + params.pad_left, 0);  // kernels.py:143
-    const int last_col = t >> 1;
-    const int col_phase = t & 1;
-    const int plane = (image * params.out_extent_1 + channel) * params.out_extent_2;  // kernels.py:144
-    const int own = (plane + min(max(band * 2 - params.pad_top, 0), params.out_extent_2 - 1)) * params.out_extent_3 + col;  // kernels.py:151
-    float total = 0.0f;  // kernels.py:152
-    for (int up = 0; up < 2; up++) {  // kernels.py:153
-        const int row = band - up;  // kernels.py:156
-        const int row_1 = max(min(row, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int back = 0; back < 2; back++) {  // kernels.py:154
-            const int across = col_phase + back * 2;  // kernels.py:155
-            const int col_1 = last_col - back;  // kernels.py:156
-            const int column = max(min(col_1, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row_1) * params.x_extent_3 + column];  // kernels.py:157
-            bool covers = (row_1 == row) & (column == col_1);  // kernels.py:158
-            covers = covers & (true & (across < 3));  // kernels.py:159
-            covers = covers & (indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + row_1) * params.indices_extent_3 + column] == own);  // kernels.py:161
-            total += covers ? value : 0.0f;  // kernels.py:168
+    const int top = band * 2;  // kernels.py:221
+    const int plane = (image * params.out_extent_1 + channel) * params.out_extent_2;
+    const int own = (plane + min(top, params.out_extent_2 - 1)) * params.out_extent_3 + strip;  // kernels.py:225
+    const int t = strip + 1;  // kernels.py:168
+    const int last_col_0 = t >> 1;
+    const int last_col_1 = t & 1;
+    float total = 0.0f;  // kernels.py:184
+    for (int up = 0; up < 2; up++) {  // kernels.py:186
+        const int row = nearest(band - up, params.x_extent_2);  // kernels.py:187
+        const int down = 1 + up * 2;
+        float line = 0.0f;
+        for (int back = 0; back < 2; back++) {  // kernels.py:188
+            const int col = nearest(last_col_0 - back, params.x_extent_3);  // kernels.py:189
+            const int across = last_col_1 + back * 2;
+            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row) * params.x_extent_3 + col];  // kernels.py:190
+            bool covers = (col == last_col_0 - back) & (across < 3);  // kernels.py:191
+            covers = covers & (indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + row) * params.indices_extent_3 + col] == own);  // kernels.py:193
+            line += covers ? value : 0.0f;  // kernels.py:199
         }
+        total += ((row == band - up) & (down < 3)) ? line : 0.0f;  // kernels.py:204
     }
-    const int own_1 = (plane + min(max(band * 2 + 1 - params.pad_top, 0), params.out_extent_2 - 1)) * params.out_extent_3 + col;  // kernels.py:151
-    float total_1 = 0.0f;  // kernels.py:152
-    for (int up = 0; up < 2; up++) {  // kernels.py:153
-        const int down = 1 + up * 2;  // kernels.py:155
-        const int row = band - up;  // kernels.py:156
-        const int row_1 = max(min(row, params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (int back = 0; back < 2; back++) {  // kernels.py:154
-            const int across = col_phase + back * 2;  // kernels.py:155
-            const int col_1 = last_col - back;  // kernels.py:156
-            const int column = max(min(col_1, params.x_extent_3 - 1), 0);  // kernels.py:32
-            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row_1) * params.x_extent_3 + column];  // kernels.py:157
-            bool covers = (row_1 == row) & (column == col_1);  // kernels.py:158
-            covers = covers & ((down < 3) & (across < 3));  // kernels.py:159
-            covers = covers & (indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + row_1) * params.indices_extent_3 + column] == own_1);  // kernels.py:161
-            total_1 += covers ? value : 0.0f;  // kernels.py:168
+    const int own_1 = (plane + min(top + 1, params.out_extent_2 - 1)) * params.out_extent_3 + strip;  // kernels.py:225
+    const int last_row_0 = band + 1;  // kernels.py:167
+    const int last_col_0_1 = t >> 1;  // kernels.py:168
+    const int last_col_1_1 = t & 1;
+    float total_1 = 0.0f;  // kernels.py:184
+    for (int up = 0; up < 2; up++) {  // kernels.py:186
+        const int row = nearest(last_row_0 - up, params.x_extent_2);  // kernels.py:187
+        float line = 0.0f;
+        for (int back = 0; back < 2; back++) {  // kernels.py:188
+            const int col = nearest(last_col_0_1 - back, params.x_extent_3);  // kernels.py:189
+            const int across = last_col_1_1 + back * 2;
+            const float value = x[((image * params.x_extent_1 + channel) * params.x_extent_2 + row) * params.x_extent_3 + col];  // kernels.py:190
+            bool covers = (col == last_col_0_1 - back) & (across < 3);  // kernels.py:191
+            covers = covers & (indices[((image * params.indices_extent_1 + channel) * params.indices_extent_2 + row) * params.indices_extent_3 + col] == own_1);  // kernels.py:193
+            line += covers ? value : 0.0f;  // kernels.py:199
         }
+        total_1 += ((row == last_row_0 - up) & true) ? line : 0.0f;  // kernels.py:204
     }
-    const int t_1 = band * 2 - params.pad_top;  // kernels.py:171
-    if (0 <= t_1 && t_1 < params.out_extent_2) {
-        out[(plane + t_1) * params.out_extent_3 + col] = total;  // kernels.py:172
+    if (top < params.out_extent_2) {  // kernels.py:230
+        out[(plane + top) * params.out_extent_3 + strip] = total;  // kernels.py:232
     }
-    const int t_2 = band * 2 + 1 - params.pad_top;  // kernels.py:171
-    if (0 <= t_2 && t_2 < params.out_extent_2) {
-        out[(plane + t_2) * params.out_extent_3 + col] = total_1;  // kernels.py:172
+    if (top + 1 < params.out_extent_2) {  // kernels.py:230
+        out[(plane + (top + 1)) * params.out_extent_3 + strip] = total_1;  // kernels.py:232
     }
 }
 
@@ -292,7 +281,7 @@ typedef struct {
 } adaptive_avg_pool_f32_Params;
 
 // The mean of each of out's bins of x, or its gradient if x has the bins. Launch out's shape.
-// From kernels.py:182
+// From kernels.py:242
 [[max_total_threads_per_threadgroup(128)]]
 kernel void adaptive_avg_pool_f32(
     device const float* x [[buffer(0)]],
@@ -311,21 +300,21 @@ kernel void adaptive_avg_pool_f32(
     const int index_2 = int(uint(index_1) / uint(params.threads_2));
     const int channel = int(uint(index_2) % uint(params.threads_1));
     const int image = int(uint(index_2) / uint(params.threads_1));
-    const int parts = params.out_extent_2;  // kernels.py:185
+    const int parts = params.out_extent_2;  // kernels.py:245
     const int others = params.x_extent_2;
-    const int top = row * others / max(parts, 1);  // kernels.py:178
+    const int top = row * others / max(parts, 1);  // kernels.py:238
     const int bottom = floor_divide((row + 1) * others - 1, max(parts, 1)) + 1;
-    const int parts_1 = params.out_extent_3;  // kernels.py:186
+    const int parts_1 = params.out_extent_3;  // kernels.py:246
     const int others_1 = params.x_extent_3;
-    const int left = col * others_1 / max(parts_1, 1);  // kernels.py:178
+    const int left = col * others_1 / max(parts_1, 1);  // kernels.py:238
     const int right = floor_divide((col + 1) * others_1 - 1, max(parts_1, 1)) + 1;
-    float total = 0.0f;  // kernels.py:187
-    for (int down = top; down < bottom; down++) {  // kernels.py:188
-        float line = 0.0f;  // kernels.py:189
-        for (int across = left; across < right; across++) {  // kernels.py:190
-            line += x[((image * params.x_extent_1 + channel) * params.x_extent_2 + down) * params.x_extent_3 + across] / 1.0f;  // kernels.py:192
+    float total = 0.0f;  // kernels.py:247
+    for (int down = top; down < bottom; down++) {  // kernels.py:248
+        float line = 0.0f;  // kernels.py:249
+        for (int across = left; across < right; across++) {  // kernels.py:250
+            line += x[((image * params.x_extent_1 + channel) * params.x_extent_2 + down) * params.x_extent_3 + across] / 1.0f;  // kernels.py:252
         }
-        total += line / 1.0f;  // kernels.py:194
+        total += line / 1.0f;  // kernels.py:254
     }
-    out[((image * params.out_extent_1 + channel) * params.out_extent_2 + row) * params.out_extent_3 + col] = total / float((bottom - top) * (right - left));  // kernels.py:195
+    out[((image * params.out_extent_1 + channel) * params.out_extent_2 + row) * params.out_extent_3 + col] = total / float((bottom - top) * (right - left));  // kernels.py:255
 }

@@ -88,13 +88,13 @@ kernel void unpack_i4x8_i32_wide_rows(
     const int col = index_1 * 4;
     if (col + 3 < params.threads_1) {
         const int values_0 = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * (col & 7))) >> 28;  // int4.py:45
-        const int values_1 = int(uint(int(words[row * params.words_extent_1 + ((col + 1) >> 3)])) << uint(28 - 4 * ((col + 1) & 7))) >> 28;
-        const int values_2 = int(uint(int(words[row * params.words_extent_1 + ((col + 2) >> 3)])) << uint(28 - 4 * ((col + 2) & 7))) >> 28;
+        const int values_1 = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * ((col + 1) & 7))) >> 28;
+        const int values_2 = int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * ((col + 2) & 7))) >> 28;
         *(device int4*)&values[row * params.values_extent_1 + col] = int4(
             values_0,
             values_1,
             values_2,
-            int(uint(int(words[row * params.words_extent_1 + ((col + 3) >> 3)])) << uint(28 - 4 * ((col + 3) & 7))) >> 28
+            int(uint(int(words[row * params.words_extent_1 + (col >> 3)])) << uint(28 - 4 * ((col + 3) & 7))) >> 28
         );
     } else {
         for (int col_1 = col; col_1 < min(col + 4, params.threads_1); col_1++) {

@@ -5010,10 +5010,10 @@ kernel void cumsum_from_parts_f32(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1_1;  // <fused cumsum_scan>:40
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumsum_scan>:41
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumsum_scan>:41
         const float previous = slots[max(thread_ - 1, 0)];  // <fused cumsum_scan>:42
         const float last = slots[255];  // <fused cumsum_scan>:43
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumsum_scan>:44
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumsum_scan>:44
         const bool a_0 = total_0;  // <fused cumsum_scan>:45
         const float a_1 = total_1;
         float before_1 = 0.0f;
@@ -5305,10 +5305,10 @@ kernel void cumsum_from_parts_f32_wide_rows(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1_1;  // <fused cumsum_scan>:40
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumsum_scan>:41
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumsum_scan>:41
         const float previous = slots[max(thread_ - 1, 0)];  // <fused cumsum_scan>:42
         const float last = slots[255];  // <fused cumsum_scan>:43
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumsum_scan>:44
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumsum_scan>:44
         const bool a_0 = total_0;  // <fused cumsum_scan>:45
         const float a_1 = total_1;
         float before_1 = 0.0f;
@@ -5517,10 +5517,10 @@ kernel void cumprod_f32(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1;  // <fused cumprod_scan>:35
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumprod_scan>:36
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumprod_scan>:36
         const float previous = slots[max(thread_ - 1, 0)];  // <fused cumprod_scan>:37
         const float last = slots[255];  // <fused cumprod_scan>:38
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumprod_scan>:39
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumprod_scan>:39
         const bool a_0 = carry_0;  // <fused cumprod_scan>:40
         const float a_1 = carry_1;
         float before_1 = 0.0f;
@@ -5728,10 +5728,10 @@ kernel void cumprod_f32_wide_rows(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1;  // <fused cumprod_scan>:35
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumprod_scan>:36
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumprod_scan>:36
         const float previous = slots[max(thread_ - 1, 0)];  // <fused cumprod_scan>:37
         const float last = slots[255];  // <fused cumprod_scan>:38
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused cumprod_scan>:39
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused cumprod_scan>:39
         const bool a_0 = carry_0;  // <fused cumprod_scan>:40
         const float a_1 = carry_1;
         float before_1 = 0.0f;
@@ -6332,10 +6332,10 @@ kernel void exclusive_scan_from_parts_i32(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1_1;  // <fused exclusive_scan_scan>:40
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused exclusive_scan_scan>:41
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused exclusive_scan_scan>:41
         const int previous = slots[max(thread_ - 1, 0)];  // <fused exclusive_scan_scan>:42
         const int last = slots[255];  // <fused exclusive_scan_scan>:43
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused exclusive_scan_scan>:44
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused exclusive_scan_scan>:44
         const bool a_0 = total_0;  // <fused exclusive_scan_scan>:45
         const int a_1 = total_1;
         int before_1 = 0;
@@ -6625,10 +6625,10 @@ kernel void exclusive_scan_from_parts_i32_wide_rows(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1_1;  // <fused exclusive_scan_scan>:40
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused exclusive_scan_scan>:41
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused exclusive_scan_scan>:41
         const int previous = slots[max(thread_ - 1, 0)];  // <fused exclusive_scan_scan>:42
         const int last = slots[255];  // <fused exclusive_scan_scan>:43
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused exclusive_scan_scan>:44
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused exclusive_scan_scan>:44
         const bool a_0 = total_0;  // <fused exclusive_scan_scan>:45
         const int a_1 = total_1;
         int before_1 = 0;

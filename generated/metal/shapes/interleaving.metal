@@ -15,7 +15,7 @@ typedef struct {
 } join_2_u32_Params;
 
 // The first `PIECES` of four matrices, side by side. Launch (rows / 4, columns) threads, rounded up.
-// From interleaving.py:33
+// From interleaving.py:35
 [[max_total_threads_per_threadgroup(128)]]
 kernel void join_2_u32(
     device const uint* a [[buffer(0)]],
@@ -33,38 +33,142 @@ kernel void join_2_u32(
     }
     const int col = int(uint(index) % uint(params.threads_1));
     const int first = int(uint(index) / uint(params.threads_1));
-    const int step = params.threads_0;  // interleaving.py:35
+    const int step = params.threads_0;  // interleaving.py:37
     const int last = params.out_extent_0 - 1;
-    const int row = min(first, last);  // interleaving.py:38
-    uint word = a[row * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const int row = min(first, last);  // interleaving.py:40
+    uint word = a[row * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start = params.a_extent_1;
-    const uint later = b[row * params.b_extent_1 + min(max(col - start, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word = (col >= start) ? later : word;  // interleaving.py:27
-    const int row_1 = min(first + step, last);  // interleaving.py:38
-    uint word_1 = a[row_1 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const uint later = b[row * params.b_extent_1 + min(max(col - start, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word = (col >= start) ? later : word;  // interleaving.py:29
+    const int row_1 = min(first + step, last);  // interleaving.py:40
+    uint word_1 = a[row_1 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_1 = params.a_extent_1;
-    const uint later_1 = b[row_1 * params.b_extent_1 + min(max(col - start_1, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_1 = (col >= start_1) ? later_1 : word_1;  // interleaving.py:27
-    const int row_2 = min(first + 2 * step, last);  // interleaving.py:38
-    uint word_2 = a[row_2 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const uint later_1 = b[row_1 * params.b_extent_1 + min(max(col - start_1, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_1 = (col >= start_1) ? later_1 : word_1;  // interleaving.py:29
+    const int row_2 = min(first + 2 * step, last);  // interleaving.py:40
+    uint word_2 = a[row_2 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_2 = params.a_extent_1;
-    const uint later_2 = b[row_2 * params.b_extent_1 + min(max(col - start_2, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_2 = (col >= start_2) ? later_2 : word_2;  // interleaving.py:27
-    const int row_3 = min(first + 3 * step, last);  // interleaving.py:38
-    uint word_3 = a[row_3 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
+    const uint later_2 = b[row_2 * params.b_extent_1 + min(max(col - start_2, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_2 = (col >= start_2) ? later_2 : word_2;  // interleaving.py:29
+    const int row_3 = min(first + 3 * step, last);  // interleaving.py:40
+    uint word_3 = a[row_3 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:26
     const int start_3 = params.a_extent_1;
-    const uint later_3 = b[row_3 * params.b_extent_1 + min(max(col - start_3, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_3 = (col >= start_3) ? later_3 : word_3;  // interleaving.py:27
-    if (first <= last) {  // interleaving.py:40
-        out[first * params.out_extent_1 + col] = word;  // interleaving.py:41
+    const uint later_3 = b[row_3 * params.b_extent_1 + min(max(col - start_3, 0), params.b_extent_1 - 1)];  // interleaving.py:28
+    word_3 = (col >= start_3) ? later_3 : word_3;  // interleaving.py:29
+    if (first <= last) {  // interleaving.py:42
+        out[first * params.out_extent_1 + col] = word;  // interleaving.py:43
     }
-    if (first + step <= last) {  // interleaving.py:40
-        out[(first + step) * params.out_extent_1 + col] = word_1;  // interleaving.py:41
+    if (first + step <= last) {  // interleaving.py:42
+        out[(first + step) * params.out_extent_1 + col] = word_1;  // interleaving.py:43
     }
-    if (first + 2 * step <= last) {  // interleaving.py:40
-        out[(first + 2 * step) * params.out_extent_1 + col] = word_2;  // interleaving.py:41
+    if (first + 2 * step <= last) {  // interleaving.py:42
+        out[(first + 2 * step) * params.out_extent_1 + col] = word_2;  // interleaving.py:43
     }
-    if (first + 3 * step <= last) {  // interleaving.py:40
-        out[(first + 3 * step) * params.out_extent_1 + col] = word_3;  // interleaving.py:41
+    if (first + 3 * step <= last) {  // interleaving.py:42
+        out[(first + 3 * step) * params.out_extent_1 + col] = word_3;  // interleaving.py:43
+    }
+}
+
+typedef struct {
+    int blocks;
+    int a_extent_0;
+    int b_extent_0;
+    int c_extent_0;
+    int out_extent_0;
+    uint padding;
+    uint padding_1;
+    uint padding_2;
+} join_3_columns_u32_Params;
+
+// As `join_rows`, for flattened matrices of these widths. Launch a block for every `ROWS` rows.
+//
+// `ROWS` is a multiple of the block's size.
+// From interleaving.py:47
+[[max_total_threads_per_threadgroup(256)]]
+kernel void join_3_columns_u32(
+    device const uint* a [[buffer(0)]],
+    device const uint* b [[buffer(1)]],
+    device const uint* c [[buffer(2)]],
+    device const uint* d [[buffer(3)]],
+    device uint* out [[buffer(4)]],
+    constant join_3_columns_u32_Params& params [[buffer(5)]],
+    uint local_index [[thread_index_in_threadgroup]],
+    uint3 group_id [[threadgroup_position_in_grid]]
+) {
+    threadgroup uint staged[3072];
+    const int block = int(group_id.x);
+    const int n = int(local_index);
+    const int first = block * 1024;  // interleaving.py:54
+    const uint word = a[first + min(n, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3] = word;  // interleaving.py:61
+    const int n_1 = 256 + n;  // interleaving.py:59
+    const uint word_1 = a[first + min(n_1, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3] = word_1;  // interleaving.py:61
+    const int n_2 = 512 + n;  // interleaving.py:59
+    const uint word_2 = a[first + min(n_2, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3] = word_2;  // interleaving.py:61
+    const int n_3 = 768 + n;  // interleaving.py:59
+    const uint word_3 = a[first + min(n_3, params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3] = word_3;  // interleaving.py:61
+    const uint word_4 = b[first + min(n, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3 + 1] = word_4;  // interleaving.py:61
+    const uint word_5 = b[first + min(n_1, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3 + 1] = word_5;  // interleaving.py:61
+    const uint word_6 = b[first + min(n_2, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3 + 1] = word_6;  // interleaving.py:61
+    const uint word_7 = b[first + min(n_3, params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3 + 1] = word_7;  // interleaving.py:61
+    const uint word_8 = c[first + min(n, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n * 3 + 2] = word_8;  // interleaving.py:61
+    const uint word_9 = c[first + min(n_1, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_1 * 3 + 2] = word_9;  // interleaving.py:61
+    const uint word_10 = c[first + min(n_2, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_2 * 3 + 2] = word_10;  // interleaving.py:61
+    const uint word_11 = c[first + min(n_3, params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    staged[n_3 * 3 + 2] = word_11;  // interleaving.py:61
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // interleaving.py:63
+    if (n < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n] = staged[n];  // interleaving.py:67
+    }
+    if (n_1 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_1] = staged[n_1];  // interleaving.py:67
+    }
+    if (n_2 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_2] = staged[n_2];  // interleaving.py:67
+    }
+    if (n_3 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_3] = staged[n_3];  // interleaving.py:67
+    }
+    const int n_4 = 1024 + n;  // interleaving.py:65
+    if (n_4 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_4] = staged[n_4];  // interleaving.py:67
+    }
+    const int n_5 = 1280 + n;  // interleaving.py:65
+    if (n_5 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_5] = staged[n_5];  // interleaving.py:67
+    }
+    const int n_6 = 1536 + n;  // interleaving.py:65
+    if (n_6 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_6] = staged[n_6];  // interleaving.py:67
+    }
+    const int n_7 = 1792 + n;  // interleaving.py:65
+    if (n_7 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_7] = staged[n_7];  // interleaving.py:67
+    }
+    const int n_8 = 2048 + n;  // interleaving.py:65
+    if (n_8 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_8] = staged[n_8];  // interleaving.py:67
+    }
+    const int n_9 = 2304 + n;  // interleaving.py:65
+    if (n_9 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_9] = staged[n_9];  // interleaving.py:67
+    }
+    const int n_10 = 2560 + n;  // interleaving.py:65
+    if (n_10 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_10] = staged[n_10];  // interleaving.py:67
+    }
+    const int n_11 = 2816 + n;  // interleaving.py:65
+    if (n_11 < params.out_extent_0 - first * 3) {  // interleaving.py:66
+        out[first * 3 + n_11] = staged[n_11];  // interleaving.py:67
     }
 }

@@ -157,10 +157,10 @@ kernel void repeat_ends_i32(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1;  // <fused repeat_scan>:35
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused repeat_scan>:36
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused repeat_scan>:36
         const int previous = slots[max(thread_ - 1, 0)];  // <fused repeat_scan>:37
         const int last = slots[255];  // <fused repeat_scan>:38
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused repeat_scan>:39
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused repeat_scan>:39
         const bool a_0 = carry_0;  // <fused repeat_scan>:40
         const int a_1 = carry_1;
         int before_1 = 0;
@@ -368,10 +368,10 @@ kernel void repeat_ends_i32_wide_rows(
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         slots[thread_] = own_1;  // <fused repeat_scan>:35
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused repeat_scan>:36
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused repeat_scan>:36
         const int previous = slots[max(thread_ - 1, 0)];  // <fused repeat_scan>:37
         const int last = slots[255];  // <fused repeat_scan>:38
-        threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);  // <fused repeat_scan>:39
+        threadgroup_barrier(mem_flags::mem_threadgroup);  // <fused repeat_scan>:39
         const bool a_0 = carry_0;  // <fused repeat_scan>:40
         const int a_1 = carry_1;
         int before_1 = 0;

@@ -165,16 +165,16 @@ kernel void number_runs(
         const int earlier = starts[(i >> 13) * params.starts_extent_2] + marks[(i >> 5) * params.marks_extent_1 + 1] + int(popcount(bits & ~int(0xFFFFFFFFu << uint(i & 31))));  // marks.py:78
         const bool is_marked = ((bits >> (i & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.x] = earlier + int(is_marked) - 1;  // marks.py:108
-        const int bits_1 = marks[((i + 1) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_1 = starts[((i + 1) >> 13) * params.starts_extent_2] + marks[((i + 1) >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_1 & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
+        const int bits_1 = marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_1 = starts[(i >> 13) * params.starts_extent_2] + marks[(i >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_1 & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
         const bool is_marked_1 = ((bits_1 >> ((i + 1) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.y] = earlier_1 + int(is_marked_1) - 1;  // marks.py:108
-        const int bits_2 = marks[((i + 2) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_2 = starts[((i + 2) >> 13) * params.starts_extent_2] + marks[((i + 2) >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_2 & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
+        const int bits_2 = marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_2 = starts[(i >> 13) * params.starts_extent_2] + marks[(i >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_2 & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
         const bool is_marked_2 = ((bits_2 >> ((i + 2) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.z] = earlier_2 + int(is_marked_2) - 1;  // marks.py:108
-        const int bits_3 = marks[((i + 3) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_3 = starts[((i + 3) >> 13) * params.starts_extent_2] + marks[((i + 3) >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_3 & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
+        const int bits_3 = marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_3 = starts[(i >> 13) * params.starts_extent_2] + marks[(i >> 5) * params.marks_extent_1 + 1] + int(popcount(bits_3 & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
         const bool is_marked_3 = ((bits_3 >> ((i + 3) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.w] = earlier_3 + int(is_marked_3) - 1;  // marks.py:108
     } else {
@@ -222,17 +222,14 @@ kernel void number_runs_wide_rows(
         const int earlier = starts[(i >> 13) * params.starts_extent_2] + marks_run.y + int(popcount(marks_run.x & ~int(0xFFFFFFFFu << uint(i & 31))));  // marks.py:78
         const bool is_marked = ((marks_run.x >> (i & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.x] = earlier + int(is_marked) - 1;  // marks.py:108
-        const int2 marks_run_1 = *(device const int2*)&marks[((i + 1) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_1 = starts[((i + 1) >> 13) * params.starts_extent_2] + marks_run_1.y + int(popcount(marks_run_1.x & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
-        const bool is_marked_1 = ((marks_run_1.x >> ((i + 1) & 31)) & 1) != 0;  // marks.py:79
+        const int earlier_1 = starts[(i >> 13) * params.starts_extent_2] + marks_run.y + int(popcount(marks_run.x & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
+        const bool is_marked_1 = ((marks_run.x >> ((i + 1) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.y] = earlier_1 + int(is_marked_1) - 1;  // marks.py:108
-        const int2 marks_run_2 = *(device const int2*)&marks[((i + 2) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_2 = starts[((i + 2) >> 13) * params.starts_extent_2] + marks_run_2.y + int(popcount(marks_run_2.x & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
-        const bool is_marked_2 = ((marks_run_2.x >> ((i + 2) & 31)) & 1) != 0;  // marks.py:79
+        const int earlier_2 = starts[(i >> 13) * params.starts_extent_2] + marks_run.y + int(popcount(marks_run.x & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
+        const bool is_marked_2 = ((marks_run.x >> ((i + 2) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.z] = earlier_2 + int(is_marked_2) - 1;  // marks.py:108
-        const int2 marks_run_3 = *(device const int2*)&marks[((i + 3) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_3 = starts[((i + 3) >> 13) * params.starts_extent_2] + marks_run_3.y + int(popcount(marks_run_3.x & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
-        const bool is_marked_3 = ((marks_run_3.x >> ((i + 3) & 31)) & 1) != 0;  // marks.py:79
+        const int earlier_3 = starts[(i >> 13) * params.starts_extent_2] + marks_run.y + int(popcount(marks_run.x & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
+        const bool is_marked_3 = ((marks_run.x >> ((i + 3) & 31)) & 1) != 0;  // marks.py:79
         out[indices_run.w] = earlier_3 + int(is_marked_3) - 1;  // marks.py:108
     } else {
         for (int i_1 = i; i_1 < min(i + 4, params.threads); i_1++) {
@@ -1037,20 +1034,20 @@ kernel void copy_marked_u32_wide_rows(
         if (is_marked) {  // marks.py:87
             out[earlier] = x_run.x;  // marks.py:89
         }
-        const int2 marks_run_1 = *(device const int2*)&marks[((i + 1) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_1 = starts[((i + 1) >> 13) * params.starts_extent_2] + marks_run_1.y + int(popcount(marks_run_1.x & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
+        const int2 marks_run_1 = *(device const int2*)&marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_1 = starts[(i >> 13) * params.starts_extent_2] + marks_run_1.y + int(popcount(marks_run_1.x & ~int(0xFFFFFFFFu << uint((i + 1) & 31))));  // marks.py:78
         const bool is_marked_1 = ((marks_run_1.x >> ((i + 1) & 31)) & 1) != 0;  // marks.py:79
         if (is_marked_1) {  // marks.py:87
             out[earlier_1] = x_run.y;  // marks.py:89
         }
-        const int2 marks_run_2 = *(device const int2*)&marks[((i + 2) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_2 = starts[((i + 2) >> 13) * params.starts_extent_2] + marks_run_2.y + int(popcount(marks_run_2.x & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
+        const int2 marks_run_2 = *(device const int2*)&marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_2 = starts[(i >> 13) * params.starts_extent_2] + marks_run_2.y + int(popcount(marks_run_2.x & ~int(0xFFFFFFFFu << uint((i + 2) & 31))));  // marks.py:78
         const bool is_marked_2 = ((marks_run_2.x >> ((i + 2) & 31)) & 1) != 0;  // marks.py:79
         if (is_marked_2) {  // marks.py:87
             out[earlier_2] = x_run.z;  // marks.py:89
         }
-        const int2 marks_run_3 = *(device const int2*)&marks[((i + 3) >> 5) * params.marks_extent_1];  // marks.py:77
-        const int earlier_3 = starts[((i + 3) >> 13) * params.starts_extent_2] + marks_run_3.y + int(popcount(marks_run_3.x & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
+        const int2 marks_run_3 = *(device const int2*)&marks[(i >> 5) * params.marks_extent_1];  // marks.py:77
+        const int earlier_3 = starts[(i >> 13) * params.starts_extent_2] + marks_run_3.y + int(popcount(marks_run_3.x & ~int(0xFFFFFFFFu << uint((i + 3) & 31))));  // marks.py:78
         const bool is_marked_3 = ((marks_run_3.x >> ((i + 3) & 31)) & 1) != 0;  // marks.py:79
         if (is_marked_3) {  // marks.py:87
             out[earlier_3] = x_run.w;  // marks.py:89

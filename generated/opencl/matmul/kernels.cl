@@ -44,7 +44,26 @@ static inline uint encode_bf16_f32(float x) {
 }
 
 static inline float activated(float x) {
-    return x;  // epilogues.py:37
+    return x;  // epilogues.py:39
+}
+
+static inline float at_most(float x, float limit) {
+    return (x > limit) ? limit : x;
+}
+
+static inline float at_least(float x, float limit) {
+    return (x < limit) ? limit : x;
+}
+
+static inline float sigmoid(float x) {
+    return 1.0f / (1.0f + exp(-x));  // epilogues.py:24
+}
+
+static inline float slope(float x) {
+    const float near = at_most(at_least(x, -30.0f), 30.0f);  // epilogues.py:48
+    const float square = 0.071354814f * near * near;  // epilogues.py:49
+    const float gate = sigmoid(near * (1.5957692f + square));  // epilogues.py:50
+    return gate + gate * (1.0f - gate) * near * (1.5957692f + 3.0f * square);  // epilogues.py:51
 }
 
 static inline int floor_divide(int a, int b) {
@@ -1703,10 +1722,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void linear_f32(
         }
     }
     #pragma unroll
-    for (int j = 0; j < 4; j++) {  // epilogues.py:45
+    for (int j = 0; j < 4; j++) {  // epilogues.py:65
         const int cols = col_1 + (j * 16 + thread_col);  // kernels.py:111
         float bias_tile_1 = 0.0f;
-        if ((uint)cols < (uint)params.bias_extent_0) {  // epilogues.py:45
+        if ((uint)cols < (uint)params.bias_extent_0) {  // epilogues.py:65
             bias_tile_1 = bias[cols];
         }
         bias_tile[j] = bias_tile_1;
@@ -1716,17 +1735,17 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void linear_f32(
         #pragma unroll
         for (int j = 0; j < 4; j++) {
             const float biased = total_1[i * 4 + j] + bias_tile[j];
-            const float value_1 = activated(biased);  // epilogues.py:46
+            const float value_1 = activated(biased);  // epilogues.py:66
             value[i * 4 + j] = value_1;
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // epilogues.py:47
+    for (int i = 0; i < 8; i++) {  // epilogues.py:67
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
         #pragma unroll
         for (int j = 0; j < 4; j++) {
             const int cols = col_1 + (j * 16 + thread_col);
-            if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+            if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
                 out[rows * params.out_extent_1 + cols] = value[i * 4 + j];
             }
         }
@@ -1946,10 +1965,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void linear_f32_wide_r
         }
     }
     #pragma unroll
-    for (int j = 0; j < 4; j++) {  // epilogues.py:45
+    for (int j = 0; j < 4; j++) {  // epilogues.py:65
         const int cols = col_1 + (j * 16 + thread_col);  // kernels.py:111
         float bias_tile_1 = 0.0f;
-        if ((uint)cols < (uint)params.bias_extent_0) {  // epilogues.py:45
+        if ((uint)cols < (uint)params.bias_extent_0) {  // epilogues.py:65
             bias_tile_1 = bias[cols];
         }
         bias_tile[j] = bias_tile_1;
@@ -1959,17 +1978,17 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void linear_f32_wide_r
         #pragma unroll
         for (int j = 0; j < 4; j++) {
             const float biased = total_1[i * 4 + j] + bias_tile[j];
-            const float value_1 = activated(biased);  // epilogues.py:46
+            const float value_1 = activated(biased);  // epilogues.py:66
             value[i * 4 + j] = value_1;
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // epilogues.py:47
+    for (int i = 0; i < 8; i++) {  // epilogues.py:67
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
         #pragma unroll
         for (int j = 0; j < 4; j++) {
             const int cols = col_1 + (j * 16 + thread_col);
-            if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+            if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
                 out[rows * params.out_extent_1 + cols] = value[i * 4 + j];
             }
         }
@@ -2211,22 +2230,22 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
         }
     }
     const int cols = col_1 + thread_col * 4;
-    float bias_tile_1 = 0.0f;  // epilogues.py:45
+    float bias_tile_1 = 0.0f;  // epilogues.py:65
     if ((uint)cols < (uint)params.bias_extent_0) {
         bias_tile_1 = bias[cols];
     }
     const int cols_1 = col_1 + (thread_col * 4 + 1);  // kernels.py:111
-    float bias_tile_2 = 0.0f;  // epilogues.py:45
+    float bias_tile_2 = 0.0f;  // epilogues.py:65
     if ((uint)cols_1 < (uint)params.bias_extent_0) {
         bias_tile_2 = bias[cols_1];
     }
     const int cols_2 = col_1 + (thread_col * 4 + 2);  // kernels.py:111
-    float bias_tile_3 = 0.0f;  // epilogues.py:45
+    float bias_tile_3 = 0.0f;  // epilogues.py:65
     if ((uint)cols_2 < (uint)params.bias_extent_0) {
         bias_tile_3 = bias[cols_2];
     }
     const int cols_3 = col_1 + (thread_col * 4 + 3);  // kernels.py:111
-    float bias_tile_4 = 0.0f;  // epilogues.py:45
+    float bias_tile_4 = 0.0f;  // epilogues.py:65
     if ((uint)cols_3 < (uint)params.bias_extent_0) {
         bias_tile_4 = bias[cols_3];
     }
@@ -2239,15 +2258,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
             const float biased = total_1[i * 4 + jj] + bias_tile[jj];
-            const float value_1 = activated(biased);  // epilogues.py:46
+            const float value_1 = activated(biased);  // epilogues.py:66
             value[i * 4 + jj] = value_1;
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // epilogues.py:47
+    for (int i = 0; i < 8; i++) {  // epilogues.py:67
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
         float residual_tile_1 = 0.0f;
-        if ((uint)rows < (uint)params.residual_extent_0 && (uint)cols < (uint)params.residual_extent_1) {  // epilogues.py:47
+        if ((uint)rows < (uint)params.residual_extent_0 && (uint)cols < (uint)params.residual_extent_1) {  // epilogues.py:67
             residual_tile_1 = residual[rows * params.residual_extent_1 + cols];
         }
         float residual_tile_2 = 0.0f;
@@ -2270,7 +2289,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
-        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
             out[rows * params.out_extent_1 + cols] = value[i * 4] + residual_tile[i * 4];
         }
         if ((uint)rows < (uint)params.out_extent_0 && (uint)cols_1 < (uint)params.out_extent_1) {
@@ -2501,22 +2520,22 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
         }
     }
     const int cols = col_1 + thread_col * 4;
-    float bias_tile_1 = 0.0f;  // epilogues.py:45
+    float bias_tile_1 = 0.0f;  // epilogues.py:65
     if ((uint)cols < (uint)params.bias_extent_0) {
         bias_tile_1 = bias[cols];
     }
     const int cols_1 = col_1 + (thread_col * 4 + 1);  // kernels.py:111
-    float bias_tile_2 = 0.0f;  // epilogues.py:45
+    float bias_tile_2 = 0.0f;  // epilogues.py:65
     if ((uint)cols_1 < (uint)params.bias_extent_0) {
         bias_tile_2 = bias[cols_1];
     }
     const int cols_2 = col_1 + (thread_col * 4 + 2);  // kernels.py:111
-    float bias_tile_3 = 0.0f;  // epilogues.py:45
+    float bias_tile_3 = 0.0f;  // epilogues.py:65
     if ((uint)cols_2 < (uint)params.bias_extent_0) {
         bias_tile_3 = bias[cols_2];
     }
     const int cols_3 = col_1 + (thread_col * 4 + 3);  // kernels.py:111
-    float bias_tile_4 = 0.0f;  // epilogues.py:45
+    float bias_tile_4 = 0.0f;  // epilogues.py:65
     if ((uint)cols_3 < (uint)params.bias_extent_0) {
         bias_tile_4 = bias[cols_3];
     }
@@ -2529,18 +2548,18 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
         #pragma unroll
         for (int jj = 0; jj < 4; jj++) {
             const float biased = total_1[i * 4 + jj] + bias_tile[jj];
-            const float value_1 = activated(biased);  // epilogues.py:46
+            const float value_1 = activated(biased);  // epilogues.py:66
             value[i * 4 + jj] = value_1;
         }
     }
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // epilogues.py:47
+    for (int i = 0; i < 8; i++) {  // epilogues.py:67
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
         float residual_tile_1 = 0.0f;
         float residual_tile_2 = 0.0f;
         float residual_tile_3 = 0.0f;
         float residual_tile_4 = 0.0f;
-        if ((uint)rows < (uint)params.residual_extent_0 && (uint)cols < (uint)params.residual_extent_1) {  // epilogues.py:47
+        if ((uint)rows < (uint)params.residual_extent_0 && (uint)cols < (uint)params.residual_extent_1) {  // epilogues.py:67
             const float4 residual_run = *(__global const float4*)&residual[rows * params.residual_extent_1 + cols];
             residual_tile_1 = residual_run.x;
             residual_tile_2 = residual_run.y;
@@ -2555,12 +2574,600 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_bias_resid
     #pragma unroll
     for (int i = 0; i < 8; i++) {
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
-        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
             *(__global float4*)&out[rows * params.out_extent_1 + cols] = (float4)(
                 value[i * 4] + residual_tile[i * 4],
                 value[i * 4 + 1] + residual_tile[i * 4 + 1],
                 value[i * 4 + 2] + residual_tile[i * 4 + 2],
                 value[i * 4 + 3] + residual_tile[i * 4 + 3]
+            );
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int a_extent_0;
+    int a_extent_1;
+    int b_extent_0;
+    int b_extent_1;
+    int bias_extent_0;
+    int dy_extent_0;
+    int dy_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+} matmul_gelu_gradient_f32_Params;
+
+// out = dy * the activation's slope at a @ b + bias. Launch a block for each tile of `out`.
+// From kernels.py:176
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_gelu_gradient_f32(
+    __global const float* restrict a,
+    __global const float* restrict b,
+    __global const float* restrict bias,
+    __global const float* restrict dy,
+    __global float* restrict out,
+    const matmul_gelu_gradient_f32_Params params
+) {
+    float total[32];
+    __local float left_staged[1536] __attribute__((aligned(16)));
+    __local float b_staged[1024] __attribute__((aligned(16)));
+    float ahead[4];
+    float ahead_1[4];
+    float left_own[32];
+    float b_own[4];
+    float total_1[32];
+    float bias_tile[4];
+    float before[32];
+    float dy_tile[32];
+    const int number = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int down = count(params.out_extent_0);  // kernels.py:54
+    const int across = count(params.out_extent_1);
+    const uint t = (uint)number;  // kernels.py:36
+    const uint t_1 = (uint)(min(8, down) * across);
+    const uint band = divide_or_zero(t, t_1);
+    const uint within = modulo_or_zero(t, t_1);
+    const uint t_2 = (uint)min(8, down - (int)band * 8);  // kernels.py:37
+    const uint col = divide_or_zero(within, t_2);
+    const uint row = modulo_or_zero(within, t_2);
+    int row_1 = max((int)(band * 8u + row), 0);  // kernels.py:38
+    int col_1 = (int)col;
+    row_1 *= 64;  // kernels.py:57
+    col_1 *= 64;
+    const int last = count_1(params.a_extent_1);  // kernels.py:93
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            total[i * 4 + jj] = 0.0f;
+        }
+    }
+    const int stop = max(last, 0);  // kernels.py:100
+    barrier(CLK_LOCAL_MEM_FENCE);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead[k] = 0.0f;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_1[k] = 0.0f;
+    }
+    if (stop > 0) {
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        float left = 0.0f;
+        if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)start < (uint)params.a_extent_1) {  // kernels.py:73
+            left = a[(row_1 + line) * params.a_extent_1 + start];
+        }
+        float left_1 = 0.0f;
+        if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(start + 1) < (uint)params.a_extent_1) {
+            left_1 = a[(row_1 + line) * params.a_extent_1 + (start + 1)];
+        }
+        float left_2 = 0.0f;
+        if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(start + 2) < (uint)params.a_extent_1) {
+            left_2 = a[(row_1 + line) * params.a_extent_1 + (start + 2)];
+        }
+        float left_3 = 0.0f;
+        if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(start + 3) < (uint)params.a_extent_1) {
+            left_3 = a[(row_1 + line) * params.a_extent_1 + (start + 3)];
+        }
+        ahead_1[0] = left;
+        ahead_1[1] = left_1;
+        ahead_1[2] = left_2;
+        ahead_1[3] = left_3;
+        const int line_1 = tid >> 4;
+        const int start_1 = (tid & 15) * 4;
+        float b_tile = 0.0f;
+        if ((uint)line_1 < (uint)params.b_extent_0 && (uint)(col_1 + start_1) < (uint)params.b_extent_1) {  // kernels.py:74
+            b_tile = b[line_1 * params.b_extent_1 + (col_1 + start_1)];
+        }
+        float b_tile_1 = 0.0f;
+        if ((uint)line_1 < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 1)) < (uint)params.b_extent_1) {
+            b_tile_1 = b[line_1 * params.b_extent_1 + (col_1 + (start_1 + 1))];
+        }
+        float b_tile_2 = 0.0f;
+        if ((uint)line_1 < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 2)) < (uint)params.b_extent_1) {
+            b_tile_2 = b[line_1 * params.b_extent_1 + (col_1 + (start_1 + 2))];
+        }
+        float b_tile_3 = 0.0f;
+        if ((uint)line_1 < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 3)) < (uint)params.b_extent_1) {
+            b_tile_3 = b[line_1 * params.b_extent_1 + (col_1 + (start_1 + 3))];
+        }
+        ahead[0] = b_tile;
+        ahead[1] = b_tile_1;
+        ahead[2] = b_tile_2;
+        ahead[3] = b_tile_3;
+    }
+    if (stop > 0) {  // kernels.py:100
+        *(__local float4*)&left_staged[(tid >> 1) * 12 + (tid & 1) * 4] = (float4)(
+            ahead_1[0],
+            ahead_1[1],
+            ahead_1[2],
+            ahead_1[3]
+        );
+        *(__local float4*)&b_staged[(tid >> 4) * 64 + (tid & 15) * 4] = (float4)(
+            ahead[0],
+            ahead[1],
+            ahead[2],
+            ahead[3]
+        );
+    }
+    int stage = 0;
+    int later_stage = 1;
+    for (int step = 0; step < stop; step++) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (stop - step > 1) {
+            const int step_1 = step + 1;
+            const int k = step_1 * 8;  // kernels.py:101
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            float left = 0.0f;
+            if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(k + start) < (uint)params.a_extent_1) {  // kernels.py:73
+                left = a[(row_1 + line) * params.a_extent_1 + (k + start)];
+            }
+            float left_1 = 0.0f;
+            if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(k + (start + 1)) < (uint)params.a_extent_1) {
+                left_1 = a[(row_1 + line) * params.a_extent_1 + (k + (start + 1))];
+            }
+            float left_2 = 0.0f;
+            if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(k + (start + 2)) < (uint)params.a_extent_1) {
+                left_2 = a[(row_1 + line) * params.a_extent_1 + (k + (start + 2))];
+            }
+            float left_3 = 0.0f;
+            if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(k + (start + 3)) < (uint)params.a_extent_1) {
+                left_3 = a[(row_1 + line) * params.a_extent_1 + (k + (start + 3))];
+            }
+            ahead_1[0] = left;
+            ahead_1[1] = left_1;
+            ahead_1[2] = left_2;
+            ahead_1[3] = left_3;
+            const int line_1 = tid >> 4;
+            const int start_1 = (tid & 15) * 4;
+            float b_tile = 0.0f;
+            if ((uint)(k + line_1) < (uint)params.b_extent_0 && (uint)(col_1 + start_1) < (uint)params.b_extent_1) {  // kernels.py:74
+                b_tile = b[(k + line_1) * params.b_extent_1 + (col_1 + start_1)];
+            }
+            float b_tile_1 = 0.0f;
+            if ((uint)(k + line_1) < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 1)) < (uint)params.b_extent_1) {
+                b_tile_1 = b[(k + line_1) * params.b_extent_1 + (col_1 + (start_1 + 1))];
+            }
+            float b_tile_2 = 0.0f;
+            if ((uint)(k + line_1) < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 2)) < (uint)params.b_extent_1) {
+                b_tile_2 = b[(k + line_1) * params.b_extent_1 + (col_1 + (start_1 + 2))];
+            }
+            float b_tile_3 = 0.0f;
+            if ((uint)(k + line_1) < (uint)params.b_extent_0 && (uint)(col_1 + (start_1 + 3)) < (uint)params.b_extent_1) {
+                b_tile_3 = b[(k + line_1) * params.b_extent_1 + (col_1 + (start_1 + 3))];
+            }
+            ahead[0] = b_tile;
+            ahead[1] = b_tile_1;
+            ahead[2] = b_tile_2;
+            ahead[3] = b_tile_3;
+        }
+        #pragma unroll
+        for (int k = 0; k < 2; k++) {  // kernels.py:108
+            #pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const float4 left_staged_run = *(__local float4*)&left_staged[stage * 768 + ((i * 8 + thread_row) * 12 + k * 4)];
+                left_own[i * 4] = left_staged_run.x;
+                left_own[i * 4 + 1] = left_staged_run.y;
+                left_own[i * 4 + 2] = left_staged_run.z;
+                left_own[i * 4 + 3] = left_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                const float4 b_staged_run = *(__local float4*)&b_staged[stage * 512 + ((k * 4 + kk) * 64 + thread_col * 4)];
+                b_own[0] = b_staged_run.x;
+                b_own[1] = b_staged_run.y;
+                b_own[2] = b_staged_run.z;
+                b_own[3] = b_staged_run.w;
+                #pragma unroll
+                for (int i = 0; i < 8; i++) {
+                    #pragma unroll
+                    for (int jj = 0; jj < 4; jj++) {
+                        total[i * 4 + jj] += left_own[i * 4 + kk] * b_own[jj];
+                    }
+                }
+            }
+        }
+        if (stop - step > 1) {
+            *(__local float4*)&left_staged[later_stage * 768 + ((tid >> 1) * 12 + (tid & 1) * 4)] = (float4)(
+                ahead_1[0],
+                ahead_1[1],
+                ahead_1[2],
+                ahead_1[3]
+            );
+            *(__local float4*)&b_staged[later_stage * 512 + ((tid >> 4) * 64 + (tid & 15) * 4)] = (float4)(
+                ahead[0],
+                ahead[1],
+                ahead[2],
+                ahead[3]
+            );
+        }
+        later_stage = stage;
+        stage = (stage == 1) ? 0 : stage + 1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            const float total_2 = total[i * 4 + jj];  // kernels.py:111
+            total_1[i * 4 + jj] = total_2;
+        }
+    }
+    const int cols = col_1 + thread_col * 4;
+    float bias_tile_1 = 0.0f;  // kernels.py:190
+    if ((uint)cols < (uint)params.bias_extent_0) {
+        bias_tile_1 = bias[cols];
+    }
+    const int cols_1 = col_1 + (thread_col * 4 + 1);  // kernels.py:111
+    float bias_tile_2 = 0.0f;  // kernels.py:190
+    if ((uint)cols_1 < (uint)params.bias_extent_0) {
+        bias_tile_2 = bias[cols_1];
+    }
+    const int cols_2 = col_1 + (thread_col * 4 + 2);  // kernels.py:111
+    float bias_tile_3 = 0.0f;  // kernels.py:190
+    if ((uint)cols_2 < (uint)params.bias_extent_0) {
+        bias_tile_3 = bias[cols_2];
+    }
+    const int cols_3 = col_1 + (thread_col * 4 + 3);  // kernels.py:111
+    float bias_tile_4 = 0.0f;  // kernels.py:190
+    if ((uint)cols_3 < (uint)params.bias_extent_0) {
+        bias_tile_4 = bias[cols_3];
+    }
+    bias_tile[0] = bias_tile_1;
+    bias_tile[1] = bias_tile_2;
+    bias_tile[2] = bias_tile_3;
+    bias_tile[3] = bias_tile_4;
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            const float before_1 = total_1[i * 4 + jj] + bias_tile[jj];
+            before[i * 4 + jj] = before_1;
+        }
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {  // kernels.py:191
+        const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
+        float dy_tile_1 = 0.0f;
+        if ((uint)rows < (uint)params.dy_extent_0 && (uint)cols < (uint)params.dy_extent_1) {  // kernels.py:191
+            dy_tile_1 = dy[rows * params.dy_extent_1 + cols];
+        }
+        float dy_tile_2 = 0.0f;
+        if ((uint)rows < (uint)params.dy_extent_0 && (uint)cols_1 < (uint)params.dy_extent_1) {
+            dy_tile_2 = dy[rows * params.dy_extent_1 + cols_1];
+        }
+        float dy_tile_3 = 0.0f;
+        if ((uint)rows < (uint)params.dy_extent_0 && (uint)cols_2 < (uint)params.dy_extent_1) {
+            dy_tile_3 = dy[rows * params.dy_extent_1 + cols_2];
+        }
+        float dy_tile_4 = 0.0f;
+        if ((uint)rows < (uint)params.dy_extent_0 && (uint)cols_3 < (uint)params.dy_extent_1) {
+            dy_tile_4 = dy[rows * params.dy_extent_1 + cols_3];
+        }
+        dy_tile[i * 4] = dy_tile_1;
+        dy_tile[i * 4 + 1] = dy_tile_2;
+        dy_tile[i * 4 + 2] = dy_tile_3;
+        dy_tile[i * 4 + 3] = dy_tile_4;
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // kernels.py:191
+            out[rows * params.out_extent_1 + cols] = dy_tile[i * 4] * slope(before[i * 4]);
+        }
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols_1 < (uint)params.out_extent_1) {
+            out[rows * params.out_extent_1 + cols_1] = dy_tile[i * 4 + 1] * slope(before[i * 4 + 1]);
+        }
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols_2 < (uint)params.out_extent_1) {
+            out[rows * params.out_extent_1 + cols_2] = dy_tile[i * 4 + 2] * slope(before[i * 4 + 2]);
+        }
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols_3 < (uint)params.out_extent_1) {
+            out[rows * params.out_extent_1 + cols_3] = dy_tile[i * 4 + 3] * slope(before[i * 4 + 3]);
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int a_extent_0;
+    int a_extent_1;
+    int b_extent_0;
+    int b_extent_1;
+    int bias_extent_0;
+    int dy_extent_0;
+    int dy_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+} matmul_gelu_gradient_f32_wide_rows_Params;
+
+// out = dy * the activation's slope at a @ b + bias. Launch a block for each tile of `out`.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From kernels.py:176
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_gelu_gradient_f32_wide_rows(
+    __global const float* restrict a,
+    __global const float* restrict b,
+    __global const float* restrict bias,
+    __global const float* restrict dy,
+    __global float* restrict out,
+    const matmul_gelu_gradient_f32_wide_rows_Params params
+) {
+    float total[32];
+    __local float left_staged[1536] __attribute__((aligned(16)));
+    __local float b_staged[1024] __attribute__((aligned(16)));
+    float ahead[4];
+    float ahead_1[4];
+    float left_own[32];
+    float b_own[4];
+    float total_1[32];
+    float bias_tile[4];
+    float before[32];
+    float dy_tile[32];
+    const int number = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int down = count(params.out_extent_0);  // kernels.py:54
+    const int across = count(params.out_extent_1);
+    const uint t = (uint)number;  // kernels.py:36
+    const uint t_1 = (uint)(min(8, down) * across);
+    const uint band = divide_or_zero(t, t_1);
+    const uint within = modulo_or_zero(t, t_1);
+    const uint t_2 = (uint)min(8, down - (int)band * 8);  // kernels.py:37
+    const uint col = divide_or_zero(within, t_2);
+    const uint row = modulo_or_zero(within, t_2);
+    int row_1 = max((int)(band * 8u + row), 0);  // kernels.py:38
+    int col_1 = (int)col;
+    row_1 *= 64;  // kernels.py:57
+    col_1 *= 64;
+    const int last = count_1(params.a_extent_1);  // kernels.py:93
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            total[i * 4 + jj] = 0.0f;
+        }
+    }
+    const int stop = max(last, 0);  // kernels.py:100
+    barrier(CLK_LOCAL_MEM_FENCE);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead[k] = 0.0f;
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        ahead_1[k] = 0.0f;
+    }
+    if (stop > 0) {
+        const int line = tid >> 1;
+        const int start = (tid & 1) * 4;
+        float left = 0.0f;
+        float left_1 = 0.0f;
+        float left_2 = 0.0f;
+        float left_3 = 0.0f;
+        if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)start < (uint)params.a_extent_1) {  // kernels.py:73
+            const float4 a_run = *(__global const float4*)&a[(row_1 + line) * params.a_extent_1 + start];
+            left = a_run.x;
+            left_1 = a_run.y;
+            left_2 = a_run.z;
+            left_3 = a_run.w;
+        }
+        ahead_1[0] = left;
+        ahead_1[1] = left_1;
+        ahead_1[2] = left_2;
+        ahead_1[3] = left_3;
+        const int line_1 = tid >> 4;
+        const int start_1 = (tid & 15) * 4;
+        float b_tile = 0.0f;
+        float b_tile_1 = 0.0f;
+        float b_tile_2 = 0.0f;
+        float b_tile_3 = 0.0f;
+        if ((uint)line_1 < (uint)params.b_extent_0 && (uint)(col_1 + start_1) < (uint)params.b_extent_1) {  // kernels.py:74
+            const float4 b_run = *(__global const float4*)&b[line_1 * params.b_extent_1 + (col_1 + start_1)];
+            b_tile = b_run.x;
+            b_tile_1 = b_run.y;
+            b_tile_2 = b_run.z;
+            b_tile_3 = b_run.w;
+        }
+        ahead[0] = b_tile;
+        ahead[1] = b_tile_1;
+        ahead[2] = b_tile_2;
+        ahead[3] = b_tile_3;
+    }
+    if (stop > 0) {  // kernels.py:100
+        *(__local float4*)&left_staged[(tid >> 1) * 12 + (tid & 1) * 4] = (float4)(
+            ahead_1[0],
+            ahead_1[1],
+            ahead_1[2],
+            ahead_1[3]
+        );
+        *(__local float4*)&b_staged[(tid >> 4) * 64 + (tid & 15) * 4] = (float4)(
+            ahead[0],
+            ahead[1],
+            ahead[2],
+            ahead[3]
+        );
+    }
+    int stage = 0;
+    int later_stage = 1;
+    for (int step = 0; step < stop; step++) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (stop - step > 1) {
+            const int step_1 = step + 1;
+            const int k = step_1 * 8;  // kernels.py:101
+            const int line = tid >> 1;
+            const int start = (tid & 1) * 4;
+            float left = 0.0f;
+            float left_1 = 0.0f;
+            float left_2 = 0.0f;
+            float left_3 = 0.0f;
+            if ((uint)(row_1 + line) < (uint)params.a_extent_0 && (uint)(k + start) < (uint)params.a_extent_1) {  // kernels.py:73
+                const float4 a_run = *(__global const float4*)&a[(row_1 + line) * params.a_extent_1 + (k + start)];
+                left = a_run.x;
+                left_1 = a_run.y;
+                left_2 = a_run.z;
+                left_3 = a_run.w;
+            }
+            ahead_1[0] = left;
+            ahead_1[1] = left_1;
+            ahead_1[2] = left_2;
+            ahead_1[3] = left_3;
+            const int line_1 = tid >> 4;
+            const int start_1 = (tid & 15) * 4;
+            float b_tile = 0.0f;
+            float b_tile_1 = 0.0f;
+            float b_tile_2 = 0.0f;
+            float b_tile_3 = 0.0f;
+            if ((uint)(k + line_1) < (uint)params.b_extent_0 && (uint)(col_1 + start_1) < (uint)params.b_extent_1) {  // kernels.py:74
+                const float4 b_run = *(__global const float4*)&b[(k + line_1) * params.b_extent_1 + (col_1 + start_1)];
+                b_tile = b_run.x;
+                b_tile_1 = b_run.y;
+                b_tile_2 = b_run.z;
+                b_tile_3 = b_run.w;
+            }
+            ahead[0] = b_tile;
+            ahead[1] = b_tile_1;
+            ahead[2] = b_tile_2;
+            ahead[3] = b_tile_3;
+        }
+        #pragma unroll
+        for (int k = 0; k < 2; k++) {  // kernels.py:108
+            #pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const float4 left_staged_run = *(__local float4*)&left_staged[stage * 768 + ((i * 8 + thread_row) * 12 + k * 4)];
+                left_own[i * 4] = left_staged_run.x;
+                left_own[i * 4 + 1] = left_staged_run.y;
+                left_own[i * 4 + 2] = left_staged_run.z;
+                left_own[i * 4 + 3] = left_staged_run.w;
+            }
+            #pragma unroll
+            for (int kk = 0; kk < 4; kk++) {
+                const float4 b_staged_run = *(__local float4*)&b_staged[stage * 512 + ((k * 4 + kk) * 64 + thread_col * 4)];
+                b_own[0] = b_staged_run.x;
+                b_own[1] = b_staged_run.y;
+                b_own[2] = b_staged_run.z;
+                b_own[3] = b_staged_run.w;
+                #pragma unroll
+                for (int i = 0; i < 8; i++) {
+                    #pragma unroll
+                    for (int jj = 0; jj < 4; jj++) {
+                        total[i * 4 + jj] += left_own[i * 4 + kk] * b_own[jj];
+                    }
+                }
+            }
+        }
+        if (stop - step > 1) {
+            *(__local float4*)&left_staged[later_stage * 768 + ((tid >> 1) * 12 + (tid & 1) * 4)] = (float4)(
+                ahead_1[0],
+                ahead_1[1],
+                ahead_1[2],
+                ahead_1[3]
+            );
+            *(__local float4*)&b_staged[later_stage * 512 + ((tid >> 4) * 64 + (tid & 15) * 4)] = (float4)(
+                ahead[0],
+                ahead[1],
+                ahead[2],
+                ahead[3]
+            );
+        }
+        later_stage = stage;
+        stage = (stage == 1) ? 0 : stage + 1;
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            const float total_2 = total[i * 4 + jj];  // kernels.py:111
+            total_1[i * 4 + jj] = total_2;
+        }
+    }
+    const int cols = col_1 + thread_col * 4;
+    float bias_tile_1 = 0.0f;  // kernels.py:190
+    if ((uint)cols < (uint)params.bias_extent_0) {
+        bias_tile_1 = bias[cols];
+    }
+    const int cols_1 = col_1 + (thread_col * 4 + 1);  // kernels.py:111
+    float bias_tile_2 = 0.0f;  // kernels.py:190
+    if ((uint)cols_1 < (uint)params.bias_extent_0) {
+        bias_tile_2 = bias[cols_1];
+    }
+    const int cols_2 = col_1 + (thread_col * 4 + 2);  // kernels.py:111
+    float bias_tile_3 = 0.0f;  // kernels.py:190
+    if ((uint)cols_2 < (uint)params.bias_extent_0) {
+        bias_tile_3 = bias[cols_2];
+    }
+    const int cols_3 = col_1 + (thread_col * 4 + 3);  // kernels.py:111
+    float bias_tile_4 = 0.0f;  // kernels.py:190
+    if ((uint)cols_3 < (uint)params.bias_extent_0) {
+        bias_tile_4 = bias[cols_3];
+    }
+    bias_tile[0] = bias_tile_1;
+    bias_tile[1] = bias_tile_2;
+    bias_tile[2] = bias_tile_3;
+    bias_tile[3] = bias_tile_4;
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        #pragma unroll
+        for (int jj = 0; jj < 4; jj++) {
+            const float before_1 = total_1[i * 4 + jj] + bias_tile[jj];
+            before[i * 4 + jj] = before_1;
+        }
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {  // kernels.py:191
+        const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
+        float dy_tile_1 = 0.0f;
+        float dy_tile_2 = 0.0f;
+        float dy_tile_3 = 0.0f;
+        float dy_tile_4 = 0.0f;
+        if ((uint)rows < (uint)params.dy_extent_0 && (uint)cols < (uint)params.dy_extent_1) {  // kernels.py:191
+            const float4 dy_run = *(__global const float4*)&dy[rows * params.dy_extent_1 + cols];
+            dy_tile_1 = dy_run.x;
+            dy_tile_2 = dy_run.y;
+            dy_tile_3 = dy_run.z;
+            dy_tile_4 = dy_run.w;
+        }
+        dy_tile[i * 4] = dy_tile_1;
+        dy_tile[i * 4 + 1] = dy_tile_2;
+        dy_tile[i * 4 + 2] = dy_tile_3;
+        dy_tile[i * 4 + 3] = dy_tile_4;
+    }
+    #pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
+        if ((uint)rows < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // kernels.py:191
+            *(__global float4*)&out[rows * params.out_extent_1 + cols] = (float4)(
+                dy_tile[i * 4] * slope(before[i * 4]),
+                dy_tile[i * 4 + 1] * slope(before[i * 4 + 1]),
+                dy_tile[i * 4 + 2] * slope(before[i * 4 + 2]),
+                dy_tile[i * 4 + 3] * slope(before[i * 4 + 3])
             );
         }
     }
@@ -2578,7 +3185,7 @@ typedef struct {
 } matmul_parts_f32_Params;
 
 // parts[i] = a @ b over the ith stretch of the depth. Launch a block for each tile of `parts`.
-// From kernels.py:176
+// From kernels.py:195
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32(
     __global const float* restrict a,
     __global const float* restrict b,
@@ -2614,7 +3221,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32(
     const int index_0 = max(matrix, 0);  // kernels.py:46
     row_1 *= 64;  // kernels.py:57
     col_1 *= 64;
-    const int share_1 = params.parts_extent_0;  // kernels.py:188
+    const int share_1 = params.parts_extent_0;  // kernels.py:207
     const int last = count_1(params.a_extent_1);  // kernels.py:93
     const int steps = count_2(last, share_1);  // kernels.py:95
     const int first = max(index_0 * steps, 0);  // kernels.py:96
@@ -2805,9 +3412,9 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32(
     const int cols_2 = col_1 + (thread_col * 4 + 2);
     const int cols_3 = col_1 + (thread_col * 4 + 3);
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // kernels.py:189
+    for (int i = 0; i < 8; i++) {  // kernels.py:208
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
-        if ((uint)index_0 < (uint)params.parts_extent_0 && (uint)rows < (uint)params.parts_extent_1 && (uint)cols < (uint)params.parts_extent_2) {  // kernels.py:189
+        if ((uint)index_0 < (uint)params.parts_extent_0 && (uint)rows < (uint)params.parts_extent_1 && (uint)cols < (uint)params.parts_extent_2) {  // kernels.py:208
             parts[(index_0 * params.parts_extent_1 + rows) * params.parts_extent_2 + cols] = total_1[i * 4];
         }
         if ((uint)index_0 < (uint)params.parts_extent_0 && (uint)rows < (uint)params.parts_extent_1 && (uint)cols_1 < (uint)params.parts_extent_2) {
@@ -2835,7 +3442,7 @@ typedef struct {
 
 // parts[i] = a @ b over the ith stretch of the depth. Launch a block for each tile of `parts`.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From kernels.py:176
+// From kernels.py:195
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32_wide_rows(
     __global const float* restrict a,
     __global const float* restrict b,
@@ -2871,7 +3478,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32_
     const int index_0 = max(matrix, 0);  // kernels.py:46
     row_1 *= 64;  // kernels.py:57
     col_1 *= 64;
-    const int share_1 = params.parts_extent_0;  // kernels.py:188
+    const int share_1 = params.parts_extent_0;  // kernels.py:207
     const int last = count_1(params.a_extent_1);  // kernels.py:93
     const int steps = count_2(last, share_1);  // kernels.py:95
     const int first = max(index_0 * steps, 0);  // kernels.py:96
@@ -3039,9 +3646,9 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matmul_parts_f32_
     }
     const int cols = col_1 + thread_col * 4;
     #pragma unroll
-    for (int i = 0; i < 8; i++) {  // kernels.py:189
+    for (int i = 0; i < 8; i++) {  // kernels.py:208
         const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
-        if ((uint)index_0 < (uint)params.parts_extent_0 && (uint)rows < (uint)params.parts_extent_1 && (uint)cols < (uint)params.parts_extent_2) {  // kernels.py:189
+        if ((uint)index_0 < (uint)params.parts_extent_0 && (uint)rows < (uint)params.parts_extent_1 && (uint)cols < (uint)params.parts_extent_2) {  // kernels.py:208
             *(__global float4*)&parts[(index_0 * params.parts_extent_1 + rows) * params.parts_extent_2 + cols] = (float4)(
                 total_1[i * 4],
                 total_1[i * 4 + 1],
@@ -3064,7 +3671,7 @@ typedef struct {
 } sum_of_parts_f32_Params;
 
 // out = activation(sum(parts) + bias) + residual. Launch a block for each 256 of a row.
-// From kernels.py:193
+// From kernels.py:212
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void sum_of_parts_f32(
     __global const float* restrict parts,
     __global const float* restrict bias,
@@ -3078,14 +3685,14 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void sum_of_parts_f32(
     float value[1];
     const int block = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int t = count_3(params.out_extent_1);  // kernels.py:205
+    const int t = count_3(params.out_extent_1);  // kernels.py:224
     const int row = floor_divide(block, t);
     const int stretch = floor_modulo(block, t);
     const int index_0 = max(row, 0);  // kernels.py:46
     total[0] = 0.0f;
-    const int at_1 = stretch * 256 + tid;  // kernels.py:206
-    for (int part = 0; part < params.parts_extent_0; part++) {  // kernels.py:208
-        float parts_tile_1 = 0.0f;  // kernels.py:209
+    const int at_1 = stretch * 256 + tid;  // kernels.py:225
+    for (int part = 0; part < params.parts_extent_0; part++) {  // kernels.py:227
+        float parts_tile_1 = 0.0f;  // kernels.py:228
         if ((uint)part < (uint)params.parts_extent_0 && (uint)index_0 < (uint)params.parts_extent_1 && (uint)at_1 < (uint)params.parts_extent_2) {
             parts_tile_1 = parts[(part * params.parts_extent_1 + index_0) * params.parts_extent_2 + at_1];
         }
@@ -3093,13 +3700,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void sum_of_parts_f32(
         const float total_2 = total[0] + parts_tile[0];
         total[0] = total_2;
     }
-    const float total_2 = total[0];  // kernels.py:210
+    const float total_2 = total[0];  // kernels.py:229
     total_1[0] = total_2;
-    const float total_3 = total_1[0];  // epilogues.py:41
-    const float value_1 = activated(total_3);  // epilogues.py:46
+    const float total_3 = total_1[0];  // epilogues.py:61
+    const float value_1 = activated(total_3);  // epilogues.py:66
     value[0] = value_1;
-    const int at_1_1 = stretch * 256 + tid;  // kernels.py:206
-    if ((uint)index_0 < (uint)params.out_extent_0 && (uint)at_1_1 < (uint)params.out_extent_1) {  // epilogues.py:47
+    const int at_1_1 = stretch * 256 + tid;  // kernels.py:225
+    if ((uint)index_0 < (uint)params.out_extent_0 && (uint)at_1_1 < (uint)params.out_extent_1) {  // epilogues.py:67
         out[index_0 * params.out_extent_1 + at_1_1] = value[0];
     }
 }
@@ -3118,7 +3725,7 @@ typedef struct {
 // table[i] = the group, first row and group's end of the ith row of tiles. Launch a thread for each.
 //
 // Those that are left over get an end of 0, as do all if the offsets are wrong.
-// From kernels.py:214
+// From kernels.py:233
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void group_tiles_i32(
     __global const int* offsets,
     __global int* restrict table,
@@ -3129,34 +3736,34 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void group_tiles_i32(
     if (number >= params.threads) {
         return;
     }
-    bool is_valid = offsets[0] == 0 && offsets[params.offsets_extent_0 - 1] == params.rows;  // kernels.py:220
-    int group = 0;  // kernels.py:221
+    bool is_valid = offsets[0] == 0 && offsets[params.offsets_extent_0 - 1] == params.rows;  // kernels.py:239
+    int group = 0;  // kernels.py:240
     int first = 0;
     int end = 0;
     int start = 0;
     int before = 0;
-    for (int each = 0; each < params.offsets_extent_0 - 1; each++) {  // kernels.py:222
-        const int stop = offsets[each + 1];  // kernels.py:223
-        is_valid = is_valid && (start <= stop && stop <= params.rows) && stop == offsets[each + 1];  // kernels.py:224
-        if (is_valid) {  // kernels.py:225
-            const int after = before + count(stop - start);  // kernels.py:226
-            if (before <= number && number < after) {  // kernels.py:227
-                const int t = start + (number - before) * 64;  // kernels.py:228
+    for (int each = 0; each < params.offsets_extent_0 - 1; each++) {  // kernels.py:241
+        const int stop = offsets[each + 1];  // kernels.py:242
+        is_valid = is_valid && (start <= stop && stop <= params.rows) && stop == offsets[each + 1];  // kernels.py:243
+        if (is_valid) {  // kernels.py:244
+            const int after = before + count(stop - start);  // kernels.py:245
+            if (before <= number && number < after) {  // kernels.py:246
+                const int t = start + (number - before) * 64;  // kernels.py:247
                 group = each;
                 first = t;
                 end = stop;
             }
-            start = stop;  // kernels.py:229
+            start = stop;  // kernels.py:248
             before = after;
         }
     }
-    if (!is_valid) {  // kernels.py:230
-        const uint earlier = *(volatile __global uint*)&status[0];  // kernels.py:231
+    if (!is_valid) {  // kernels.py:249
+        const uint earlier = *(volatile __global uint*)&status[0];  // kernels.py:250
         if (earlier == 0u) {
             atomic_xchg((volatile __global uint*)&status[0], 1u);
         }
     }
-    const int t = is_valid ? end : 0;  // kernels.py:232
+    const int t = is_valid ? end : 0;  // kernels.py:251
     table[number * params.table_extent_1] = group;
     table[number * params.table_extent_1 + 1] = first;
     table[number * params.table_extent_1 + 2] = t;
@@ -3177,7 +3784,7 @@ typedef struct {
 //
 // Those that are left over get an end of 0, as do all if the offsets are wrong.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From kernels.py:214
+// From kernels.py:233
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void group_tiles_i32_wide_rows(
     __global const int* offsets,
     __global int* restrict table,
@@ -3188,34 +3795,34 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void group_tiles_i32_w
     if (number >= params.threads) {
         return;
     }
-    bool is_valid = offsets[0] == 0 && offsets[params.offsets_extent_0 - 1] == params.rows;  // kernels.py:220
-    int group = 0;  // kernels.py:221
+    bool is_valid = offsets[0] == 0 && offsets[params.offsets_extent_0 - 1] == params.rows;  // kernels.py:239
+    int group = 0;  // kernels.py:240
     int first = 0;
     int end = 0;
     int start = 0;
     int before = 0;
-    for (int each = 0; each < params.offsets_extent_0 - 1; each++) {  // kernels.py:222
-        const int stop = offsets[each + 1];  // kernels.py:223
-        is_valid = is_valid && (start <= stop && stop <= params.rows) && stop == offsets[each + 1];  // kernels.py:224
-        if (is_valid) {  // kernels.py:225
-            const int after = before + count(stop - start);  // kernels.py:226
-            if (before <= number && number < after) {  // kernels.py:227
-                const int t = start + (number - before) * 64;  // kernels.py:228
+    for (int each = 0; each < params.offsets_extent_0 - 1; each++) {  // kernels.py:241
+        const int stop = offsets[each + 1];  // kernels.py:242
+        is_valid = is_valid && (start <= stop && stop <= params.rows) && stop == offsets[each + 1];  // kernels.py:243
+        if (is_valid) {  // kernels.py:244
+            const int after = before + count(stop - start);  // kernels.py:245
+            if (before <= number && number < after) {  // kernels.py:246
+                const int t = start + (number - before) * 64;  // kernels.py:247
                 group = each;
                 first = t;
                 end = stop;
             }
-            start = stop;  // kernels.py:229
+            start = stop;  // kernels.py:248
             before = after;
         }
     }
-    if (!is_valid) {  // kernels.py:230
-        const uint earlier = *(volatile __global uint*)&status[0];  // kernels.py:231
+    if (!is_valid) {  // kernels.py:249
+        const uint earlier = *(volatile __global uint*)&status[0];  // kernels.py:250
         if (earlier == 0u) {
             atomic_xchg((volatile __global uint*)&status[0], 1u);
         }
     }
-    const int t = is_valid ? end : 0;  // kernels.py:232
+    const int t = is_valid ? end : 0;  // kernels.py:251
     *(__global int2*)&table[number * params.table_extent_1] = (int2)(group, first);
     table[number * params.table_extent_1 + 2] = t;
 }
@@ -3236,7 +3843,7 @@ typedef struct {
 } grouped_linear_f32_Params;
 
 // Rows of `x` times their group's weights. Launch a block for each row of `table` and column of tiles.
-// From kernels.py:236
+// From kernels.py:255
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f32(
     __global const float* restrict x,
     __global const float* restrict weights,
@@ -3260,7 +3867,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
     const int tid = (int)get_local_id(0);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int down = params.table_extent_0;  // kernels.py:248
+    const int down = params.table_extent_0;  // kernels.py:267
     const int across = count(params.out_extent_1);
     const uint t = (uint)number;  // kernels.py:36
     const uint t_1 = (uint)(min(8, down) * across);
@@ -3271,11 +3878,11 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
     const uint row = modulo_or_zero(within, t_2);
     const int number_1 = max((int)(band * 8u + row), 0);  // kernels.py:38
     const int col_1 = (int)col;
-    const int group = table[number_1 * params.table_extent_1];  // kernels.py:249
+    const int group = table[number_1 * params.table_extent_1];  // kernels.py:268
     const int row_1 = table[number_1 * params.table_extent_1 + 1];
     const int end = table[number_1 * params.table_extent_1 + 2];
-    if (row_1 < end) {  // kernels.py:250
-        const int b_start_1 = col_1 * 64;  // kernels.py:251
+    if (row_1 < end) {  // kernels.py:269
+        const int b_start_1 = col_1 * 64;  // kernels.py:270
         const int last = count_1(params.x_extent_1);  // kernels.py:93
         #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -3464,15 +4071,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
         for (int i = 0; i < 8; i++) {
             #pragma unroll
             for (int j = 0; j < 4; j++) {
-                const float total_3 = total_1[i * 4 + j];  // epilogues.py:41
+                const float total_3 = total_1[i * 4 + j];  // epilogues.py:61
                 total_2[i * 4 + j] = total_3;
             }
         }
         #pragma unroll
-        for (int j = 0; j < 4; j++) {  // epilogues.py:45
+        for (int j = 0; j < 4; j++) {  // epilogues.py:65
             const int cols = b_start_1 + (j * 16 + thread_col);  // kernels.py:111
             float bias_tile_1 = 0.0f;
-            if ((uint)group < (uint)params.bias_extent_0 && (uint)cols < (uint)params.bias_extent_1) {  // epilogues.py:45
+            if ((uint)group < (uint)params.bias_extent_0 && (uint)cols < (uint)params.bias_extent_1) {  // epilogues.py:65
                 bias_tile_1 = bias[group * params.bias_extent_1 + cols];
             }
             bias_tile[j] = bias_tile_1;
@@ -3482,18 +4089,18 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
             #pragma unroll
             for (int j = 0; j < 4; j++) {
                 const float biased = total_2[i * 4 + j] + bias_tile[j];
-                const float value_1 = activated(biased);  // epilogues.py:46
+                const float value_1 = activated(biased);  // epilogues.py:66
                 value[i * 4 + j] = value_1;
             }
         }
         #pragma unroll
-        for (int i = 0; i < 8; i++) {  // epilogues.py:47
+        for (int i = 0; i < 8; i++) {  // epilogues.py:67
             const int rows = row_1 + (i * 8 + thread_row);  // kernels.py:111
-            const int at_0 = (rows < end) ? rows : -1;  // kernels.py:252
+            const int at_0 = (rows < end) ? rows : -1;  // kernels.py:271
             #pragma unroll
             for (int j = 0; j < 4; j++) {
                 const int cols = b_start_1 + (j * 16 + thread_col);  // kernels.py:111
-                if ((uint)at_0 < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+                if ((uint)at_0 < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
                     out[at_0 * params.out_extent_1 + cols] = value[i * 4 + j];
                 }
             }
@@ -3518,7 +4125,7 @@ typedef struct {
 
 // Rows of `x` times their group's weights. Launch a block for each row of `table` and column of tiles.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From kernels.py:236
+// From kernels.py:255
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f32_wide_rows(
     __global const float* restrict x,
     __global const float* restrict weights,
@@ -3542,7 +4149,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
     const int tid = (int)get_local_id(0);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int down = params.table_extent_0;  // kernels.py:248
+    const int down = params.table_extent_0;  // kernels.py:267
     const int across = count(params.out_extent_1);
     const uint t = (uint)number;  // kernels.py:36
     const uint t_1 = (uint)(min(8, down) * across);
@@ -3553,10 +4160,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
     const uint row = modulo_or_zero(within, t_2);
     const int number_1 = max((int)(band * 8u + row), 0);  // kernels.py:38
     const int col_1 = (int)col;
-    const int2 table_run = *(__global const int2*)&table[number_1 * params.table_extent_1];  // kernels.py:249
+    const int2 table_run = *(__global const int2*)&table[number_1 * params.table_extent_1];  // kernels.py:268
     const int end = table[number_1 * params.table_extent_1 + 2];
-    if (table_run.y < end) {  // kernels.py:250
-        const int b_start_1 = col_1 * 64;  // kernels.py:251
+    if (table_run.y < end) {  // kernels.py:269
+        const int b_start_1 = col_1 * 64;  // kernels.py:270
         const int last = count_1(params.x_extent_1);  // kernels.py:93
         #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -3725,15 +4332,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
         for (int i = 0; i < 8; i++) {
             #pragma unroll
             for (int j = 0; j < 4; j++) {
-                const float total_3 = total_1[i * 4 + j];  // epilogues.py:41
+                const float total_3 = total_1[i * 4 + j];  // epilogues.py:61
                 total_2[i * 4 + j] = total_3;
             }
         }
         #pragma unroll
-        for (int j = 0; j < 4; j++) {  // epilogues.py:45
+        for (int j = 0; j < 4; j++) {  // epilogues.py:65
             const int cols = b_start_1 + (j * 16 + thread_col);  // kernels.py:111
             float bias_tile_1 = 0.0f;
-            if ((uint)table_run.x < (uint)params.bias_extent_0 && (uint)cols < (uint)params.bias_extent_1) {  // epilogues.py:45
+            if ((uint)table_run.x < (uint)params.bias_extent_0 && (uint)cols < (uint)params.bias_extent_1) {  // epilogues.py:65
                 bias_tile_1 = bias[table_run.x * params.bias_extent_1 + cols];
             }
             bias_tile[j] = bias_tile_1;
@@ -3743,18 +4350,18 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void grouped_linear_f3
             #pragma unroll
             for (int j = 0; j < 4; j++) {
                 const float biased = total_2[i * 4 + j] + bias_tile[j];
-                const float value_1 = activated(biased);  // epilogues.py:46
+                const float value_1 = activated(biased);  // epilogues.py:66
                 value[i * 4 + j] = value_1;
             }
         }
         #pragma unroll
-        for (int i = 0; i < 8; i++) {  // epilogues.py:47
+        for (int i = 0; i < 8; i++) {  // epilogues.py:67
             const int rows = table_run.y + (i * 8 + thread_row);  // kernels.py:111
-            const int at_0 = (rows < end) ? rows : -1;  // kernels.py:252
+            const int at_0 = (rows < end) ? rows : -1;  // kernels.py:271
             #pragma unroll
             for (int j = 0; j < 4; j++) {
                 const int cols = b_start_1 + (j * 16 + thread_col);  // kernels.py:111
-                if ((uint)at_0 < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:47
+                if ((uint)at_0 < (uint)params.out_extent_0 && (uint)cols < (uint)params.out_extent_1) {  // epilogues.py:67
                     out[at_0 * params.out_extent_1 + cols] = value[i * 4 + j];
                 }
             }
@@ -3774,7 +4381,7 @@ typedef struct {
 } pad_rows_f32_Params;
 
 // Copies `x` to an array with longer rows, which end in zeros. Launch a thread for each element.
-// From kernels.py:257
+// From kernels.py:276
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void pad_rows_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -3787,7 +4394,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void pad_rows_f32(
     const int index_1 = (int)((uint)index % (uint)params.threads_1);
     const int index_0 = (int)((uint)index / (uint)params.threads_1);
     float chosen = 0.0f;
-    if (index_1 < params.x_extent_1) {  // kernels.py:262
+    if (index_1 < params.x_extent_1) {  // kernels.py:281
         chosen = x[index_0 * params.x_extent_1 + index_1];
     } else {
         chosen = 0.0f;
@@ -3808,7 +4415,7 @@ typedef struct {
 
 // Copies `x` to an array with longer rows, which end in zeros. Launch a thread for each element.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From kernels.py:257
+// From kernels.py:276
 __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void pad_rows_f32_wide_rows(
     __global const float* restrict x,
     __global float* restrict out,
@@ -3822,8 +4429,8 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void pad_rows_f32_wide
     const int index_0 = (int)((uint)index / (uint)((params.threads_1 + 3) >> 2));
     const int index_1_1 = index_1 * 4;
     if (index_1_1 + 3 < params.threads_1 && index_1_1 + 3 < params.x_extent_1) {
-        const float4 x_run = *(__global const float4*)&x[index_0 * params.x_extent_1 + index_1_1];  // kernels.py:261
-        *(__global float4*)&out[index_0 * params.out_extent_1 + index_1_1] = (float4)(  // kernels.py:262
+        const float4 x_run = *(__global const float4*)&x[index_0 * params.x_extent_1 + index_1_1];  // kernels.py:280
+        *(__global float4*)&out[index_0 * params.out_extent_1 + index_1_1] = (float4)(  // kernels.py:281
             x_run.x,
             x_run.y,
             x_run.z,

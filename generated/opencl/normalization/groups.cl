@@ -23,13 +23,6 @@ static inline int floor_modulo(int a, int b) {
     return (int)((uint)a - (uint)b * (uint)floor_divide(a, b));
 }
 
-static inline uint divide_or_zero(uint a, uint b) {
-    if (b == 0u) {
-        return b;
-    }
-    return a / b;
-}
-
 static inline uint range_length(int start, int stop, int step) {
     if (step > 0 && start < stop) {  // arithmetic.py:155
         return ((uint)stop - (uint)start - 1u) / (uint)step + 1u;  // arithmetic.py:156
@@ -57,8 +50,8 @@ typedef struct {
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
-// From groups.py:24
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
+// From groups.py:25
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void group_norm_rows_f32(
     __global const float* restrict x,
     __global const float* restrict weight,
@@ -166,13 +159,24 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void group_norm_rows_f
     }
     const float mean_offset = row_offsets / (float)cols;  // fused.py:49
     const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:42
-    for (int col = tid; col < params.x_extent_1; col += 256) {  // groups.py:43
-        const int channel = first_channel + (int)divide_or_zero((uint)col, (uint)params.positions);  // groups.py:44
-        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:45
-        value *= weight[channel];  // groups.py:47
-        value += bias[channel];  // groups.py:49
-        out[row * params.out_extent_1 + col] = value;  // groups.py:50
+    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:44
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // groups.py:45
+        const int col = tid + k * 256;
+        if (col < params.x_extent_1) {
+            const int channel = first_channel + (int)((uint)col / (uint)max(params.positions, 1));  // groups.py:46
+            float value = (x_held[k] - centre - mean_offset) * scale;  // groups.py:47
+            value *= weight[channel];  // groups.py:49
+            value += bias[channel];  // groups.py:51
+            out[row * params.out_extent_1 + col] = value;  // groups.py:52
+        }
+    }
+    for (int col = tid + 4096; col < params.x_extent_1; col += 256) {  // groups.py:45
+        const int channel = first_channel + (int)((uint)col / (uint)max(params.positions, 1));  // groups.py:46
+        float value = (x[row * params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:47
+        value *= weight[channel];  // groups.py:49
+        value += bias[channel];  // groups.py:51
+        out[row * params.out_extent_1 + col] = value;  // groups.py:52
     }
 }
 
@@ -193,9 +197,9 @@ typedef struct {
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From groups.py:24
+// From groups.py:25
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void group_norm_rows_f32_wide_rows(
     __global const float* restrict x,
     __global const float* restrict weight,
@@ -341,26 +345,58 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void group_norm_rows_f
     }
     const float mean_offset = row_offsets / (float)cols;  // fused.py:49
     const float scale = rsqrt(at_least(row_squares / (float)cols - mean_offset * mean_offset, 0.0f) + params.eps);  // fused.py:50
-    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:42
-    for (int col = tid * 4; col < params.x_extent_1; col += 1024) {  // groups.py:43
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // groups.py:44
-        const int channel = first_channel + (int)divide_or_zero((uint)col, (uint)params.positions);
-        float value = (x_run.x - centre - mean_offset) * scale;  // groups.py:45
-        value *= weight[channel];  // groups.py:47
-        value += bias[channel];  // groups.py:49
-        const int channel_1 = first_channel + (int)divide_or_zero((uint)(col + 1), (uint)params.positions);  // groups.py:44
-        float value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:45
-        value_1 *= weight[channel_1];  // groups.py:47
-        value_1 += bias[channel_1];  // groups.py:49
-        const int channel_2 = first_channel + (int)divide_or_zero((uint)(col + 2), (uint)params.positions);  // groups.py:44
-        float value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:45
-        value_2 *= weight[channel_2];  // groups.py:47
-        value_2 += bias[channel_2];  // groups.py:49
-        const int channel_3 = first_channel + (int)divide_or_zero((uint)(col + 3), (uint)params.positions);  // groups.py:44
-        float value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:45
-        value_3 *= weight[channel_3];  // groups.py:47
-        value_3 += bias[channel_3];  // groups.py:49
-        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // groups.py:50
+    const int first_channel = floor_modulo(row, params.groups) * floor_divide(params.x_extent_1, params.positions);  // groups.py:44
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // groups.py:45
+        const int col = tid * 4 + k * 1024;
+        if (col < params.x_extent_1) {
+            const float x_0 = x_held[k * 4];  // groups.py:46
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const int channel = first_channel + (int)((uint)col / (uint)max(params.positions, 1));
+            float value = (x_0 - centre - mean_offset) * scale;  // groups.py:47
+            value *= weight[channel];  // groups.py:49
+            value += bias[channel];  // groups.py:51
+            const int channel_1 = first_channel + (int)((uint)(col + 1) / (uint)max(params.positions, 1));  // groups.py:46
+            float value_1 = (x_1 - centre - mean_offset) * scale;  // groups.py:47
+            value_1 *= weight[channel_1];  // groups.py:49
+            value_1 += bias[channel_1];  // groups.py:51
+            const int channel_2 = first_channel + (int)((uint)(col + 2) / (uint)max(params.positions, 1));  // groups.py:46
+            float value_2 = (x_2 - centre - mean_offset) * scale;  // groups.py:47
+            value_2 *= weight[channel_2];  // groups.py:49
+            value_2 += bias[channel_2];  // groups.py:51
+            const int channel_3 = first_channel + (int)((uint)(col + 3) / (uint)max(params.positions, 1));  // groups.py:46
+            float value_3 = (x_3 - centre - mean_offset) * scale;  // groups.py:47
+            value_3 *= weight[channel_3];  // groups.py:49
+            value_3 += bias[channel_3];  // groups.py:51
+            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // groups.py:52
+                value,
+                value_1,
+                value_2,
+                value_3
+            );
+        }
+    }
+    for (int col = tid * 4 + 4096; col < params.x_extent_1; col += 1024) {  // groups.py:45
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // groups.py:46
+        const int channel = first_channel + (int)((uint)col / (uint)max(params.positions, 1));
+        float value = (x_run.x - centre - mean_offset) * scale;  // groups.py:47
+        value *= weight[channel];  // groups.py:49
+        value += bias[channel];  // groups.py:51
+        const int channel_1 = first_channel + (int)((uint)(col + 1) / (uint)max(params.positions, 1));  // groups.py:46
+        float value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:47
+        value_1 *= weight[channel_1];  // groups.py:49
+        value_1 += bias[channel_1];  // groups.py:51
+        const int channel_2 = first_channel + (int)((uint)(col + 2) / (uint)max(params.positions, 1));  // groups.py:46
+        float value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:47
+        value_2 *= weight[channel_2];  // groups.py:49
+        value_2 += bias[channel_2];  // groups.py:51
+        const int channel_3 = first_channel + (int)((uint)(col + 3) / (uint)max(params.positions, 1));  // groups.py:46
+        float value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:47
+        value_3 *= weight[channel_3];  // groups.py:49
+        value_3 += bias[channel_3];  // groups.py:51
+        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // groups.py:52
             value,
             value_1,
             value_2,
@@ -384,7 +420,7 @@ typedef struct {
 //
 // A group has `size` channels. Means come in as origin + offset, and go out as centre + offset. origin is
 // (samples, channels), and the others are the same, but flat.
-// From groups.py:54
+// From groups.py:56
 __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void pool_moments_f32(
     __global const float* origin,
     __global float* restrict centre,
@@ -398,17 +434,17 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void pool_moments_f32(
     const int block_1 = (int)((uint)block % (uint)params.blocks_1);
     const int sample = (int)((uint)block / (uint)params.blocks_1);
     const int tid = (int)get_local_id(0);
-    const int first = block_1 * params.size;  // groups.py:60
-    const int start = sample * params.origin_extent_1;  // groups.py:61
+    const int first = block_1 * params.size;  // groups.py:62
+    const int start = sample * params.origin_extent_1;  // groups.py:63
     const float shared_origin = origin[start + first];
-    float means = 0.0f;  // groups.py:62
+    float means = 0.0f;  // groups.py:64
     const int start_1 = first + tid;
     const uint passes = range_length(start_1, first + params.size, 32);
-    for (uint k = 0u; k < passes; k++) {  // groups.py:63
+    for (uint k = 0u; k < passes; k++) {  // groups.py:65
         const int channel = (int)((uint)start_1 + k * 32u);
-        means += origin[start + channel] - shared_origin + offset[start + channel];  // groups.py:64
+        means += origin[start + channel] - shared_origin + offset[start + channel];  // groups.py:66
     }
-    slots[tid] = means;  // groups.py:65
+    slots[tid] = means;  // groups.py:67
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 2) {
         float total = slots[tid];
@@ -423,15 +459,15 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void pool_moments_f32(
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     const float mean = (partials[0] + partials[1]) / (float)params.size;
-    float squares = 0.0f;  // groups.py:66
+    float squares = 0.0f;  // groups.py:68
     const int start_2 = first + tid;
     const uint passes_1 = range_length(start_2, first + params.size, 32);
-    for (uint k = 0u; k < passes_1; k++) {  // groups.py:67
+    for (uint k = 0u; k < passes_1; k++) {  // groups.py:69
         const int channel = (int)((uint)start_2 + k * 32u);
-        const float gap = origin[start + channel] - shared_origin + offset[start + channel] - mean;  // groups.py:68
-        squares += variance[start + channel] + gap * gap;  // groups.py:69
+        const float gap = origin[start + channel] - shared_origin + offset[start + channel] - mean;  // groups.py:70
+        squares += variance[start + channel] + gap * gap;  // groups.py:71
     }
-    slots[tid] = squares;  // groups.py:70
+    slots[tid] = squares;  // groups.py:72
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 2) {
         float total = slots[tid];
@@ -448,10 +484,10 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void pool_moments_f32(
     const float pooled = (partials[0] + partials[1]) / (float)params.size;
     const int start_3 = first + tid;
     const uint passes_2 = range_length(start_3, first + params.size, 32);
-    for (uint k = 0u; k < passes_2; k++) {  // groups.py:71
+    for (uint k = 0u; k < passes_2; k++) {  // groups.py:73
         const int channel = (int)((uint)start_3 + k * 32u);
-        centre[start + channel] = shared_origin;  // groups.py:72
-        offset[start + channel] = mean;  // groups.py:73
-        variance[start + channel] = pooled;  // groups.py:74
+        centre[start + channel] = shared_origin;  // groups.py:74
+        offset[start + channel] = mean;  // groups.py:75
+        variance[start + channel] = pooled;  // groups.py:76
     }
 }

@@ -15,6 +15,18 @@ static inline float maximum(float a, float b) {
     return (bool)isnan(b) ? b : (((a > b) | (bool)isnan(a)) ? a : b);
 }
 
+static inline float shift(float row_peak) {
+    return row_peak;  // softmax_passes.py:52
+}
+
+static inline float inverse(float total) {
+    return 1.0f / total;  // softmax_passes.py:57
+}
+
+static inline float result(float shifted, float factor) {
+    return exp(shifted) * factor;  // softmax_passes.py:93
+}
+
 static inline float decode_bf16_f32(uint half_) {
     return as_float(half_ << 16u);
 }
@@ -23,6 +35,26 @@ static inline uint encode_bf16_f32(float x) {
     const uint bits = as_uint(x);
     const uint rounded = bits + 0x7FFFu + ((bits >> 16u) & 1u);
     return (((bits & 0x7FFFFFFFu) > 0x7F800000u) ? ((bits & 0x80000000u) | 0x7FC00000u) : rounded) >> 16u;
+}
+
+static inline float finite(float peak) {
+    return (peak > -INFINITY) ? peak : 0.0f;  // softmax_passes.py:47
+}
+
+static inline float result_1(float shifted, float factor) {
+    return shifted - factor;  // softmax_passes.py:93
+}
+
+static inline float shift_1(float row_peak) {
+    return finite(row_peak);  // softmax_passes.py:52
+}
+
+static inline float inverse_1(float total) {
+    return (total == 0.0f) ? 0.0f : 1.0f / total;  // softmax_passes.py:57
+}
+
+static inline float logarithm(float state_0, float state_1) {
+    return state_0 + log(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -37,7 +69,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -48,10 +80,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32(
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = x[row * params.x_extent_1 + col];
@@ -61,13 +93,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -81,51 +113,52 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32(
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = exp(x_held[k] - row_peak) * scale;  // softmax.py:35
+            out[row * params.out_extent_1 + col] = result(x_held[k] - row_peak, factor);  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = exp(x[row * params.x_extent_1 + col] - row_peak) * scale;  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
     }
 }
 
@@ -142,7 +175,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32_wide_rows(
     __global const float* restrict x,
     __global float* restrict out,
@@ -153,10 +186,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32_wide_
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:27
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
             const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];
@@ -170,24 +203,24 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32_wide_
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:28
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:27
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
-        peak = maximum(peak, x_run.x);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
         peak = maximum(peak, x_run.y);
         peak = maximum(peak, x_run.z);
         peak = maximum(peak, x_run.w);
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -201,74 +234,75 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32_wide_
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:31
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:32
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
             const float x_2 = x_held[k * 4 + 2];
             const float x_3 = x_held[k * 4 + 3];
-            total += exp(x_0 - row_peak);
-            total += exp(x_1 - row_peak);
-            total += exp(x_2 - row_peak);
-            total += exp(x_3 - row_peak);
+            total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += exp(x_1 - row_peak);
+            total_1 += exp(x_2 - row_peak);
+            total_1 += exp(x_3 - row_peak);
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:31
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
-        total += exp(x_run.x - row_peak);
-        total += exp(x_run.y - row_peak);
-        total += exp(x_run.z - row_peak);
-        total += exp(x_run.w - row_peak);
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += exp(x_run.y - row_peak);
+        total_1 += exp(x_run.z - row_peak);
+        total_1 += exp(x_run.w - row_peak);
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 4; k++) {  // softmax.py:34
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // softmax.py:35
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
             const float x_1 = x_held[k * 4 + 1];
-            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(
-                exp(x_0 - row_peak) * scale,
-                exp(x_1 - row_peak) * scale,
-                exp(x_held[k * 4 + 2] - row_peak) * scale,
-                exp(x_held[k * 4 + 3] - row_peak) * scale
+            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+                result(x_0 - row_peak, factor),
+                result(x_1 - row_peak, factor),
+                result(x_held[k * 4 + 2] - row_peak, factor),
+                result(x_held[k * 4 + 3] - row_peak, factor)
             );
         }
     }
-    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:34
-        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
-        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(
-            exp(x_run.x - row_peak) * scale,
-            exp(x_run.y - row_peak) * scale,
-            exp(x_run.z - row_peak) * scale,
-            exp(x_run.w - row_peak) * scale
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+            result(x_run.x - row_peak, factor),
+            result(x_run.y - row_peak, factor),
+            result(x_run.z - row_peak, factor),
+            result(x_run.w - row_peak, factor)
         );
     }
 }
@@ -285,7 +319,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -296,10 +330,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16(
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = ff_decode_f16((uint)x[row * params.x_extent_1 + col]);
@@ -309,13 +343,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, ff_decode_f16((uint)x[row * params.x_extent_1 + col]));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, ff_decode_f16((uint)x[row * params.x_extent_1 + col]));  // softmax_passes.py:102
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -329,51 +363,52 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16(
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += exp(ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += exp(ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - row_peak);  // softmax_passes.py:106
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(exp(x_held[k] - row_peak) * scale);  // softmax.py:35
+            out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(result(x_held[k] - row_peak, factor));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(exp(ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - row_peak) * scale);  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = (ushort)ff_encode_f16(result(ff_decode_f16((uint)x[row * params.x_extent_1 + col]) - row_peak, factor));  // softmax_passes.py:109
     }
 }
 
@@ -390,7 +425,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_rows(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -401,10 +436,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];
@@ -430,7 +465,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -438,7 +473,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -448,8 +483,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
             peak = maximum(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -458,7 +493,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -467,7 +502,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -481,17 +516,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -499,18 +535,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += exp(x_0 - row_peak);
-            total += exp(x_1 - row_peak);
-            total += exp(x_2 - row_peak);
-            total += exp(x_3 - row_peak);
-            total += exp(x_4 - row_peak);
-            total += exp(x_5 - row_peak);
-            total += exp(x_6 - row_peak);
-            total += exp(x_7 - row_peak);
+            total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += exp(x_1 - row_peak);
+            total_1 += exp(x_2 - row_peak);
+            total_1 += exp(x_3 - row_peak);
+            total_1 += exp(x_4 - row_peak);
+            total_1 += exp(x_5 - row_peak);
+            total_1 += exp(x_6 - row_peak);
+            total_1 += exp(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -519,40 +555,40 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        total += exp(x_0 - row_peak);
-        total += exp(x_1 - row_peak);
-        total += exp(x_2 - row_peak);
-        total += exp(x_3 - row_peak);
-        total += exp(x_4 - row_peak);
-        total += exp(x_5 - row_peak);
-        total += exp(x_6 - row_peak);
-        total += exp(x_7 - row_peak);
+        total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += exp(x_1 - row_peak);
+        total_1 += exp(x_2 - row_peak);
+        total_1 += exp(x_3 - row_peak);
+        total_1 += exp(x_4 - row_peak);
+        total_1 += exp(x_5 - row_peak);
+        total_1 += exp(x_6 - row_peak);
+        total_1 += exp(x_7 - row_peak);
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -560,19 +596,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = exp(x_0 - row_peak) * scale;
-            const float out_1 = exp(x_1 - row_peak) * scale;
-            const float out_2 = exp(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(
                 (ff_encode_f16(out_0) | (ff_encode_f16(out_1) << 16u)),
-                (ff_encode_f16(out_2) | (ff_encode_f16(exp(x_3 - row_peak) * scale) << 16u)),
-                (ff_encode_f16(exp(x_4 - row_peak) * scale) | (ff_encode_f16(exp(x_5 - row_peak) * scale) << 16u)),
-                ff_encode_f16(exp(x_6 - row_peak) * scale) | (ff_encode_f16(exp(x_7 - row_peak) * scale) << 16u)
+                (ff_encode_f16(result(x_2 - row_peak, factor)) | (ff_encode_f16(result(x_3 - row_peak, factor)) << 16u)),
+                (ff_encode_f16(result(x_4 - row_peak, factor)) | (ff_encode_f16(result(x_5 - row_peak, factor)) << 16u)),
+                ff_encode_f16(result(x_6 - row_peak, factor)) | (ff_encode_f16(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = ff_decode_f16(x_run.x);
         const float x_1 = ff_decode_f16(x_run.x >> 16u);
         const float x_2 = ff_decode_f16(x_run.y);
@@ -581,14 +616,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_
         const float x_5 = ff_decode_f16(x_run.z >> 16u);
         const float x_6 = ff_decode_f16(x_run.w);
         const float x_7 = ff_decode_f16(x_run.w >> 16u);
-        const float out_0 = exp(x_0 - row_peak) * scale;
-        const float out_1 = exp(x_1 - row_peak) * scale;
-        const float out_2 = exp(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(
             (ff_encode_f16(out_0) | (ff_encode_f16(out_1) << 16u)),
-            (ff_encode_f16(out_2) | (ff_encode_f16(exp(x_3 - row_peak) * scale) << 16u)),
-            (ff_encode_f16(exp(x_4 - row_peak) * scale) | (ff_encode_f16(exp(x_5 - row_peak) * scale) << 16u)),
-            ff_encode_f16(exp(x_6 - row_peak) * scale) | (ff_encode_f16(exp(x_7 - row_peak) * scale) << 16u)
+            (ff_encode_f16(result(x_2 - row_peak, factor)) | (ff_encode_f16(result(x_3 - row_peak, factor)) << 16u)),
+            (ff_encode_f16(result(x_4 - row_peak, factor)) | (ff_encode_f16(result(x_5 - row_peak, factor)) << 16u)),
+            ff_encode_f16(result(x_6 - row_peak, factor)) | (ff_encode_f16(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -605,7 +639,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -616,10 +650,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16(
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:27
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
         const int col = tid + k * 256;
         if (col < cols) {
             x_held[k] = decode_bf16_f32((uint)x[row * params.x_extent_1 + col]);
@@ -629,13 +663,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, decode_bf16_f32((uint)x[row * params.x_extent_1 + col]));  // softmax.py:28
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, decode_bf16_f32((uint)x[row * params.x_extent_1 + col]));  // softmax_passes.py:102
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -649,51 +683,52 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16(
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:31
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
         const int col = tid + k * 256;
         if (col < cols) {
-            total += exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += exp(decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - row_peak);  // softmax.py:32
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += exp(decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - row_peak);  // softmax_passes.py:106
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 16; k++) {  // softmax.py:34
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
         const int col = tid + k * 256;
         if (col < cols) {
-            out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(exp(x_held[k] - row_peak) * scale);  // softmax.py:35
+            out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(result(x_held[k] - row_peak, factor));  // softmax_passes.py:109
         }
     }
-    for (int col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(exp(decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - row_peak) * scale);  // softmax.py:35
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = (ushort)encode_bf16_f32(result(decode_bf16_f32((uint)x[row * params.x_extent_1 + col]) - row_peak, factor));  // softmax_passes.py:109
     }
 }
 
@@ -710,7 +745,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide_rows(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -721,10 +756,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:25
-    float peak = -INFINITY;  // softmax.py:26
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:27
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
             const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];
@@ -750,7 +785,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
     for (int k = 0; k < 2; k++) {
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:28
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -758,7 +793,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -768,8 +803,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
             peak = maximum(peak, x_7);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:28
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -778,7 +813,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -787,7 +822,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    slots[tid] = peak;  // softmax.py:29
+    slots[tid] = peak;  // softmax_passes.py:103
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total = slots[tid];
@@ -801,17 +836,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
         partials[tid] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total = maximum(total, partials[k]);
     }
-    float total = 0.0f;  // softmax.py:30
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:31
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:32
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -819,18 +855,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            total += exp(x_0 - row_peak);
-            total += exp(x_1 - row_peak);
-            total += exp(x_2 - row_peak);
-            total += exp(x_3 - row_peak);
-            total += exp(x_4 - row_peak);
-            total += exp(x_5 - row_peak);
-            total += exp(x_6 - row_peak);
-            total += exp(x_7 - row_peak);
+            total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += exp(x_1 - row_peak);
+            total_1 += exp(x_2 - row_peak);
+            total_1 += exp(x_3 - row_peak);
+            total_1 += exp(x_4 - row_peak);
+            total_1 += exp(x_5 - row_peak);
+            total_1 += exp(x_6 - row_peak);
+            total_1 += exp(x_7 - row_peak);
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:32
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -839,40 +875,40 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        total += exp(x_0 - row_peak);
-        total += exp(x_1 - row_peak);
-        total += exp(x_2 - row_peak);
-        total += exp(x_3 - row_peak);
-        total += exp(x_4 - row_peak);
-        total += exp(x_5 - row_peak);
-        total += exp(x_6 - row_peak);
-        total += exp(x_7 - row_peak);
+        total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += exp(x_1 - row_peak);
+        total_1 += exp(x_2 - row_peak);
+        total_1 += exp(x_3 - row_peak);
+        total_1 += exp(x_4 - row_peak);
+        total_1 += exp(x_5 - row_peak);
+        total_1 += exp(x_6 - row_peak);
+        total_1 += exp(x_7 - row_peak);
     }
-    slots[tid] = total;  // softmax.py:33
+    slots[tid] = total_1;  // softmax_passes.py:107
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
-        float total_1 = slots[tid];
+        float total_2 = slots[tid];
         #pragma unroll
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_2 += slots[slot];
             }
         }
-        partials[tid] = total_1;
+        partials[tid] = total_2;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total_1 = partials[0];
+    float total_2 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_2 += partials[k];
     }
-    const float scale = 1.0f / total_1;
+    const float factor = inverse(total_2);
     #pragma unroll
-    for (int k = 0; k < 2; k++) {  // softmax.py:34
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
         const int col = tid * 8 + k * 2048;
         if (col < cols) {
-            const float x_0 = x_held[k * 8];  // softmax.py:35
+            const float x_0 = x_held[k * 8];  // softmax_passes.py:22
             const float x_1 = x_held[k * 8 + 1];
             const float x_2 = x_held[k * 8 + 2];
             const float x_3 = x_held[k * 8 + 3];
@@ -880,19 +916,18 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
             const float x_5 = x_held[k * 8 + 5];
             const float x_6 = x_held[k * 8 + 6];
             const float x_7 = x_held[k * 8 + 7];
-            const float out_0 = exp(x_0 - row_peak) * scale;
-            const float out_1 = exp(x_1 - row_peak) * scale;
-            const float out_2 = exp(x_2 - row_peak) * scale;
+            const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            const float out_1 = result(x_1 - row_peak, factor);
             *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(
                 (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-                (encode_bf16_f32(out_2) | (encode_bf16_f32(exp(x_3 - row_peak) * scale) << 16u)),
-                (encode_bf16_f32(exp(x_4 - row_peak) * scale) | (encode_bf16_f32(exp(x_5 - row_peak) * scale) << 16u)),
-                encode_bf16_f32(exp(x_6 - row_peak) * scale) | (encode_bf16_f32(exp(x_7 - row_peak) * scale) << 16u)
+                (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+                (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+                encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax.py:35
+    for (int col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        const uint4 x_run = *(__global const uint4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
         const float x_0 = decode_bf16_f32(x_run.x);
         const float x_1 = decode_bf16_f32(x_run.x >> 16u);
         const float x_2 = decode_bf16_f32(x_run.y);
@@ -901,14 +936,13 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide
         const float x_5 = decode_bf16_f32(x_run.z >> 16u);
         const float x_6 = decode_bf16_f32(x_run.w);
         const float x_7 = decode_bf16_f32(x_run.w >> 16u);
-        const float out_0 = exp(x_0 - row_peak) * scale;
-        const float out_1 = exp(x_1 - row_peak) * scale;
-        const float out_2 = exp(x_2 - row_peak) * scale;
+        const float out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        const float out_1 = result(x_1 - row_peak, factor);
         *(__global uint4*)&out[row * params.out_extent_1 + col] = (uint4)(
             (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-            (encode_bf16_f32(out_2) | (encode_bf16_f32(exp(x_3 - row_peak) * scale) << 16u)),
-            (encode_bf16_f32(exp(x_4 - row_peak) * scale) | (encode_bf16_f32(exp(x_5 - row_peak) * scale) << 16u)),
-            encode_bf16_f32(exp(x_6 - row_peak) * scale) | (encode_bf16_f32(exp(x_7 - row_peak) * scale) << 16u)
+            (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+            (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+            encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -924,8 +958,8 @@ typedef struct {
     uint padding_2;
 } softmax_long_f32_Params;
 
-// The softmax of rows too long for registers, reading each only twice. Launch a block for each.
-// From softmax.py:52
+// The softmax of each row. Launch a block for each.
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -935,49 +969,67 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     __local float partials[8];
     const int row = (int)get_group_id(0);
     const int tid = (int)get_local_id(0);
-    const int cols = params.x_extent_1;  // softmax.py:55
-    float peak = -INFINITY;  // softmax.py:58
-    float total = 0.0f;  // softmax.py:59
-    const int spare = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = 0; start < cols; start += 2048) {  // softmax.py:60
-        const int first = start + tid;  // softmax.py:61
-        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
-        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:62
-        const float shift = (new_peak > -INFINITY) ? new_peak : 0.0f;  // softmax.py:64
-        total *= exp(peak - shift);  // softmax.py:65
-        total += exp(chunk_0 - shift);  // softmax.py:67
-        total += exp(chunk_1 - shift);
-        total += exp(chunk_2 - shift);
-        total += exp(chunk_3 - shift);
-        total += exp(chunk_4 - shift);
-        total += exp(chunk_5 - shift);
-        total += exp(chunk_6 - shift);
-        total += exp(chunk_7 - shift);
-        peak = new_peak;  // softmax.py:68
+    const int cols = params.x_extent_1;  // softmax_passes.py:114
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_1 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = exp(peak - shift_1);  // softmax_passes.py:82
+        total *= decay;  // softmax_passes.py:84
+        const float term = exp(chunk_0 - shift_1);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        const float term_1 = exp(chunk_1 - shift_1);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        const float term_2 = exp(chunk_2 - shift_1);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        const float term_3 = exp(chunk_3 - shift_1);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        const float term_4 = exp(chunk_4 - shift_1);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        const float term_5 = exp(chunk_5 - shift_1);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        const float term_6 = exp(chunk_6 - shift_1);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        const float term_7 = exp(chunk_7 - shift_1);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        peak = new_peak;  // softmax_passes.py:85
     }
-    slots[tid] = peak;  // softmax.py:69
+    slots[tid] = peak;  // softmax_passes.py:86
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -991,12 +1043,742 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
         partials[tid] = total_1;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float row_peak = partials[0];
+    float total_1 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, partials[k]);
+        total_1 = maximum(total_1, partials[k]);
     }
-    slots[tid] = total * exp(peak - row_peak);  // softmax.py:70
+    const float row_peak = shift(total_1);
+    const float decay = exp(peak - row_peak);  // softmax_passes.py:87
+    const float total_2 = total * decay;  // softmax_passes.py:88
+    slots[tid] = total_2;  // softmax_passes.py:116
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_3 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_3 += slots[slot];
+            }
+        }
+        partials[tid] = total_3;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_3 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials[k];
+    }
+    const float factor = inverse(total_3);
+    const int end_1 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:118
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_1) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_1) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_1) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_1) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_1) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_1) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_1) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_1) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        if (run < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run] = result(chunk_0 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_1 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_1] = result(chunk_1 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_2 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_2] = result(chunk_2 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_3 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_3] = result(chunk_3 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_4 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_4] = result(chunk_4 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_5 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_5] = result(chunk_5 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_6 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_6] = result(chunk_6 - row_peak, factor);  // softmax_passes.py:123
+        }
+        if (run_7 < cols) {  // softmax_passes.py:122
+            out[row * params.out_extent_1 + run_7] = result(chunk_7 - row_peak, factor);  // softmax_passes.py:123
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+    uint padding_2;
+} log_softmax_f32_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// From softmax.py:36
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_f32(
+    __global const float* restrict x,
+    __global float* restrict out,
+    const log_softmax_f32_Params params
+) {
+    float x_held[16];
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, x[row * params.x_extent_1 + col]);  // softmax_passes.py:102
+    }
+    slots[tid] = peak;  // softmax_passes.py:103
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total = maximum(total, slots[slot]);
+            }
+        }
+        partials[tid] = total;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += exp(x_held[k] - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += exp(x[row * params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
+    }
+    slots[tid] = total_1;  // softmax_passes.py:107
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_2 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_2 += slots[slot];
+            }
+        }
+        partials[tid] = total_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials[k];
+    }
+    const float factor = log(total_2);
+    #pragma unroll
+    for (int k = 0; k < 16; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result_1(x_held[k] - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result_1(x[row * params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+    uint padding;
+    uint padding_1;
+    uint padding_2;
+} log_softmax_f32_wide_rows_Params;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:36
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_f32_wide_rows(
+    __global const float* restrict x,
+    __global float* restrict out,
+    const log_softmax_f32_wide_rows_Params params
+) {
+    float x_held[16];
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
+            peak = maximum(peak, x_1);
+            peak = maximum(peak, x_2);
+            peak = maximum(peak, x_3);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
+        peak = maximum(peak, x_run.y);
+        peak = maximum(peak, x_run.z);
+        peak = maximum(peak, x_run.w);
+    }
+    slots[tid] = peak;  // softmax_passes.py:103
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total = maximum(total, slots[slot]);
+            }
+        }
+        partials[tid] = total;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            total_1 += exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += exp(x_1 - row_peak);
+            total_1 += exp(x_2 - row_peak);
+            total_1 += exp(x_3 - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        total_1 += exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += exp(x_run.y - row_peak);
+        total_1 += exp(x_run.z - row_peak);
+        total_1 += exp(x_run.w - row_peak);
+    }
+    slots[tid] = total_1;  // softmax_passes.py:107
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_2 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_2 += slots[slot];
+            }
+        }
+        partials[tid] = total_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials[k];
+    }
+    const float factor = log(total_2);
+    #pragma unroll
+    for (int k = 0; k < 4; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+                result_1(x_0 - row_peak, factor),
+                result_1(x_1 - row_peak, factor),
+                result_1(x_held[k * 4 + 2] - row_peak, factor),
+                result_1(x_held[k * 4 + 3] - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+            result_1(x_run.x - row_peak, factor),
+            result_1(x_run.y - row_peak, factor),
+            result_1(x_run.z - row_peak, factor),
+            result_1(x_run.w - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:42
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_f32(
+    __global const float* restrict x,
+    __global const float* restrict mask,
+    __global float* restrict out,
+    const softmax_scaled_masked_f32_Params params
+) {
+    float x_held[8];
+    float mask_held[8];
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:101
+        const int col = tid + k * 256;
+        if (col < cols) {
+            x_held[k] = x[row * params.x_extent_1 + col];
+            mask_held[k] = mask[row * params.mask_extent_1 + col];
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        const int col = tid + k * 256;
+        if (col < cols) {
+            peak = maximum(peak, fma(x_held[k], params.scale, mask_held[k]));  // softmax_passes.py:102
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]));  // softmax_passes.py:102
+    }
+    slots[tid] = peak;  // softmax_passes.py:103
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total = maximum(total, slots[slot]);
+            }
+        }
+        partials[tid] = total;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:105
+        const int col = tid + k * 256;
+        if (col < cols) {
+            total_1 += exp(fma(x_held[k], params.scale, mask_held[k]) - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += exp(fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak);  // softmax_passes.py:106
+    }
+    slots[tid] = total_1;  // softmax_passes.py:107
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_2 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_2 += slots[slot];
+            }
+        }
+        partials[tid] = total_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {  // softmax_passes.py:108
+        const int col = tid + k * 256;
+        if (col < cols) {
+            out[row * params.out_extent_1 + col] = result(fma(x_held[k], params.scale, mask_held[k]) - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (int col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:108
+        out[row * params.out_extent_1 + col] = result(fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]) - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int out_extent_0;
+    int out_extent_1;
+} softmax_scaled_masked_f32_wide_rows_Params;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:42
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_f32_wide_rows(
+    __global const float* restrict x,
+    __global const float* restrict mask,
+    __global float* restrict out,
+    const softmax_scaled_masked_f32_wide_rows_Params params
+) {
+    float x_held[8];
+    float mask_held[8];
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    const int cols = params.x_extent_1;  // softmax_passes.py:99
+    float peak = -INFINITY;  // softmax_passes.py:100
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:101
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            const float4 mask_run = *(__global const float4*)&mask[row * params.mask_extent_1 + col];
+            mask_held[k * 4] = mask_run.x;
+            mask_held[k * 4 + 1] = mask_run.y;
+            mask_held[k * 4 + 2] = mask_run.z;
+            mask_held[k * 4 + 3] = mask_run.w;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            peak = maximum(peak, fma(x_0, params.scale, mask_0));  // softmax_passes.py:102
+            peak = maximum(peak, fma(x_1, params.scale, mask_1));
+            peak = maximum(peak, fma(x_2, params.scale, mask_2));
+            peak = maximum(peak, fma(x_3, params.scale, mask_3));
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:101
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(__global const float4*)&mask[row * params.mask_extent_1 + col];
+        peak = maximum(peak, fma(x_run.x, params.scale, mask_run.x));  // softmax_passes.py:102
+        peak = maximum(peak, fma(x_run.y, params.scale, mask_run.y));
+        peak = maximum(peak, fma(x_run.z, params.scale, mask_run.z));
+        peak = maximum(peak, fma(x_run.w, params.scale, mask_run.w));
+    }
+    slots[tid] = peak;  // softmax_passes.py:103
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total = maximum(total, slots[slot]);
+            }
+        }
+        partials[tid] = total;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total = maximum(total, partials[k]);
+    }
+    const float row_peak = shift_1(total);
+    float total_1 = 0.0f;  // softmax_passes.py:104
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:105
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            total_1 += exp(fma(x_0, params.scale, mask_0) - row_peak);  // softmax_passes.py:106
+            total_1 += exp(fma(x_1, params.scale, mask_1) - row_peak);
+            total_1 += exp(fma(x_2, params.scale, mask_2) - row_peak);
+            total_1 += exp(fma(x_3, params.scale, mask_3) - row_peak);
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:105
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(__global const float4*)&mask[row * params.mask_extent_1 + col];
+        total_1 += exp(fma(x_run.x, params.scale, mask_run.x) - row_peak);  // softmax_passes.py:106
+        total_1 += exp(fma(x_run.y, params.scale, mask_run.y) - row_peak);
+        total_1 += exp(fma(x_run.z, params.scale, mask_run.z) - row_peak);
+        total_1 += exp(fma(x_run.w, params.scale, mask_run.w) - row_peak);
+    }
+    slots[tid] = total_1;  // softmax_passes.py:107
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_2 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_2 += slots[slot];
+            }
+        }
+        partials[tid] = total_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_2 += partials[k];
+    }
+    const float factor = inverse_1(total_2);
+    #pragma unroll
+    for (int k = 0; k < 2; k++) {  // softmax_passes.py:108
+        const int col = tid * 4 + k * 1024;
+        if (col < cols) {
+            const float x_0 = x_held[k * 4];  // softmax_passes.py:22
+            const float x_1 = x_held[k * 4 + 1];
+            const float x_2 = x_held[k * 4 + 2];
+            const float x_3 = x_held[k * 4 + 3];
+            const float mask_0 = mask_held[k * 4];
+            const float mask_1 = mask_held[k * 4 + 1];
+            const float mask_2 = mask_held[k * 4 + 2];
+            const float mask_3 = mask_held[k * 4 + 3];
+            *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+                result(fma(x_0, params.scale, mask_0) - row_peak, factor),
+                result(fma(x_1, params.scale, mask_1) - row_peak, factor),
+                result(fma(x_2, params.scale, mask_2) - row_peak, factor),
+                result(fma(x_3, params.scale, mask_3) - row_peak, factor)
+            );
+        }
+    }
+    for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:108
+        const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float4 mask_run = *(__global const float4*)&mask[row * params.mask_extent_1 + col];
+        *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(  // softmax_passes.py:109
+            result(fma(x_run.x, params.scale, mask_run.x) - row_peak, factor),
+            result(fma(x_run.y, params.scale, mask_run.y) - row_peak, factor),
+            result(fma(x_run.z, params.scale, mask_run.z) - row_peak, factor),
+            result(fma(x_run.w, params.scale, mask_run.w) - row_peak, factor)
+        );
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+} softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_backward_f32(
+    __global const float* restrict dy,
+    __global const float* restrict x,
+    __global float* restrict dx,
+    const softmax_backward_f32_Params params
+) {
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    slots[tid] = peak;  // softmax_passes.py:86
     barrier(CLK_LOCAL_MEM_FENCE);
     if (tid < 8) {
         float total_1 = slots[tid];
@@ -1004,7 +1786,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
         for (int k = 1; k < 32; k++) {
             const int slot = tid + k * 8;
             if (slot < 256) {
-                total_1 += slots[slot];
+                total_1 = maximum(total_1, slots[slot]);
             }
         }
         partials[tid] = total_1;
@@ -1013,58 +1795,1115 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     float total_1 = partials[0];
     #pragma unroll
     for (int k = 1; k < 8; k++) {
-        total_1 += partials[k];
+        total_1 = maximum(total_1, partials[k]);
     }
-    const float scale = 1.0f / total_1;
-    const int spare_1 = min(tid, params.x_extent_1 - 1);  // softmax.py:42
-    for (int start = ((cols - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax.py:72
-        const int first = start + tid;  // softmax.py:73
-        const float value = x[row * params.x_extent_1 + ((first < params.x_extent_1) ? first : spare_1)];  // softmax.py:46
-        const float chunk_0 = (first < params.x_extent_1) ? value : -INFINITY;  // softmax.py:47
-        const int col = first + 256;  // softmax.py:45
-        const float value_1 = x[row * params.x_extent_1 + ((col < params.x_extent_1) ? col : spare_1)];  // softmax.py:46
-        const float chunk_1 = (col < params.x_extent_1) ? value_1 : -INFINITY;  // softmax.py:47
-        const int col_1 = first + 512;  // softmax.py:45
-        const float value_2 = x[row * params.x_extent_1 + ((col_1 < params.x_extent_1) ? col_1 : spare_1)];  // softmax.py:46
-        const float chunk_2 = (col_1 < params.x_extent_1) ? value_2 : -INFINITY;  // softmax.py:47
-        const int col_2 = first + 768;  // softmax.py:45
-        const float value_3 = x[row * params.x_extent_1 + ((col_2 < params.x_extent_1) ? col_2 : spare_1)];  // softmax.py:46
-        const float chunk_3 = (col_2 < params.x_extent_1) ? value_3 : -INFINITY;  // softmax.py:47
-        const int col_3 = first + 1024;  // softmax.py:45
-        const float value_4 = x[row * params.x_extent_1 + ((col_3 < params.x_extent_1) ? col_3 : spare_1)];  // softmax.py:46
-        const float chunk_4 = (col_3 < params.x_extent_1) ? value_4 : -INFINITY;  // softmax.py:47
-        const int col_4 = first + 1280;  // softmax.py:45
-        const float value_5 = x[row * params.x_extent_1 + ((col_4 < params.x_extent_1) ? col_4 : spare_1)];  // softmax.py:46
-        const float chunk_5 = (col_4 < params.x_extent_1) ? value_5 : -INFINITY;  // softmax.py:47
-        const int col_5 = first + 1536;  // softmax.py:45
-        const float value_6 = x[row * params.x_extent_1 + ((col_5 < params.x_extent_1) ? col_5 : spare_1)];  // softmax.py:46
-        const float chunk_6 = (col_5 < params.x_extent_1) ? value_6 : -INFINITY;  // softmax.py:47
-        const int col_6 = first + 1792;  // softmax.py:45
-        const float value_7 = x[row * params.x_extent_1 + ((col_6 < params.x_extent_1) ? col_6 : spare_1)];  // softmax.py:46
-        const float chunk_7 = (col_6 < params.x_extent_1) ? value_7 : -INFINITY;  // softmax.py:47
-        if (first < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + first] = exp(chunk_0 - row_peak) * scale;  // softmax.py:77
+    const float row_peak = shift(total_1);
+    const float decay = exp(peak - row_peak);  // softmax_passes.py:87
+    const float total_2 = total * decay;  // softmax_passes.py:88
+    const float weighted_1 = weighted * decay;
+    slots[tid] = total_2;  // softmax_passes.py:163
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_3 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_3 += slots[slot];
+            }
         }
-        if (col < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col] = exp(chunk_1 - row_peak) * scale;  // softmax.py:77
+        partials[tid] = total_3;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_3 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials[k];
+    }
+    slots[tid] = weighted_1;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_4 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_4 += slots[slot];
+            }
         }
-        if (col_1 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_1] = exp(chunk_2 - row_peak) * scale;  // softmax.py:77
+        partials[tid] = total_4;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float weighted_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_2 += partials[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_2 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * inverse_2 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
         }
-        if (col_2 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_2] = exp(chunk_3 - row_peak) * scale;  // softmax.py:77
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * inverse_2 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
         }
-        if (col_3 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_3] = exp(chunk_4 - row_peak) * scale;  // softmax.py:77
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * inverse_2 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
         }
-        if (col_4 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_4] = exp(chunk_5 - row_peak) * scale;  // softmax.py:77
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * inverse_2 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
         }
-        if (col_5 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_5] = exp(chunk_6 - row_peak) * scale;  // softmax.py:77
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * inverse_2 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
         }
-        if (col_6 < cols) {  // softmax.py:76
-            out[row * params.out_extent_1 + col_6] = exp(chunk_7 - row_peak) * scale;  // softmax.py:77
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * inverse_2 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
         }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * inverse_2 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * inverse_2 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+} log_softmax_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_backward_f32(
+    __global const float* restrict dy,
+    __global const float* restrict x,
+    __global float* restrict dx,
+    const log_softmax_backward_f32_Params params
+) {
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    slots[tid] = peak;  // softmax_passes.py:86
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_1 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_1 = maximum(total_1, slots[slot]);
+            }
+        }
+        partials[tid] = total_1;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_1 = maximum(total_1, partials[k]);
+    }
+    const float row_peak = shift(total_1);
+    const float decay = exp(peak - row_peak);  // softmax_passes.py:87
+    const float total_2 = total * decay;  // softmax_passes.py:88
+    slots[tid] = total_2;  // softmax_passes.py:163
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_3 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_3 += slots[slot];
+            }
+        }
+        partials[tid] = total_3;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_3 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials[k];
+    }
+    slots[tid] = weighted;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_4 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_4 += slots[slot];
+            }
+        }
+        partials[tid] = total_4;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float weighted_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_1 += partials[k];
+    }
+    const float inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    const float sums_2 = weighted_1 * inverse_2;  // softmax_passes.py:165
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value = x[row * params.x_extent_1 + col];  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_1 = x[row * params.x_extent_1 + col_1];  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_2 = x[row * params.x_extent_1 + col_2];  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_3 = x[row * params.x_extent_1 + col_3];  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_4 = x[row * params.x_extent_1 + col_4];  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_5 = x[row * params.x_extent_1 + col_5];  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_6 = x[row * params.x_extent_1 + col_6];  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_7 = x[row * params.x_extent_1 + col_7];  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = chunk_0_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = chunk_1_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = chunk_2_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = chunk_3_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = chunk_4_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = chunk_5_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = chunk_6_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = chunk_7_1 - term * sums_2;  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    float scale;
+    int blocks;
+    int dy_extent_0;
+    int dy_extent_1;
+    int x_extent_0;
+    int x_extent_1;
+    int mask_extent_0;
+    int mask_extent_1;
+    int dx_extent_0;
+    int dx_extent_1;
+    uint padding;
+    uint padding_1;
+} softmax_scaled_masked_backward_f32_Params;
+
+// The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:65
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_backward_f32(
+    __global const float* restrict dy,
+    __global const float* restrict x,
+    __global const float* restrict mask,
+    __global float* restrict dx,
+    const softmax_scaled_masked_backward_f32_Params params
+) {
+    __local float slots[256];
+    __local float partials[8];
+    const int row = (int)get_group_id(0);
+    const int tid = (int)get_local_id(0);
+    float peak = -INFINITY;  // softmax_passes.py:74
+    float total = 0.0f;  // softmax_passes.py:75
+    float weighted = 0.0f;  // softmax_passes.py:76
+    const int end = params.x_extent_1;  // softmax_passes.py:32
+    const int spare = min(tid, end - 1);  // softmax_passes.py:34
+    const int end_1 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (int start = 0; start < params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end) ? run : spare;  // softmax_passes.py:39
+        const float value = fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end) ? run_1 : spare;  // softmax_passes.py:39
+        const float value_1 = fma(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end) ? run_2 : spare;  // softmax_passes.py:39
+        const float value_2 = fma(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end) ? run_3 : spare;  // softmax_passes.py:39
+        const float value_3 = fma(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end) ? run_4 : spare;  // softmax_passes.py:39
+        const float value_4 = fma(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end) ? run_5 : spare;  // softmax_passes.py:39
+        const float value_5 = fma(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end) ? run_6 : spare;  // softmax_passes.py:39
+        const float value_6 = fma(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end) ? run_7 : spare;  // softmax_passes.py:39
+        const float value_7 = fma(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_1) ? run : spare_1;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_1) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_1) ? run_1 : spare_1;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_1) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_1) ? run_2 : spare_1;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_1) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_1) ? run_3 : spare_1;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_1) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_1) ? run_4 : spare_1;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_1) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_1) ? run_5 : spare_1;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_1) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_1) ? run_6 : spare_1;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_1) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_1) ? run_7 : spare_1;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_1) ? value_15 : 0.0f;  // softmax_passes.py:40
+        const float new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        const float shift_2 = finite(new_peak);  // softmax_passes.py:81
+        const float decay = exp(peak - shift_2);  // softmax_passes.py:82
+        const float carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        const float term = exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        const float term_1 = exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        const float term_2 = exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        const float term_3 = exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        const float term_4 = exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        const float term_5 = exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        const float term_6 = exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        const float term_7 = exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    slots[tid] = peak;  // softmax_passes.py:86
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_1 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_1 = maximum(total_1, slots[slot]);
+            }
+        }
+        partials[tid] = total_1;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_1 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_1 = maximum(total_1, partials[k]);
+    }
+    const float row_peak = shift_1(total_1);
+    const float decay = exp(peak - row_peak);  // softmax_passes.py:87
+    const float total_2 = total * decay;  // softmax_passes.py:88
+    const float weighted_1 = weighted * decay;
+    slots[tid] = total_2;  // softmax_passes.py:163
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_3 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_3 += slots[slot];
+            }
+        }
+        partials[tid] = total_3;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total_3 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        total_3 += partials[k];
+    }
+    slots[tid] = weighted_1;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (tid < 8) {
+        float total_4 = slots[tid];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = tid + k * 8;
+            if (slot < 256) {
+                total_4 += slots[slot];
+            }
+        }
+        partials[tid] = total_4;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float weighted_2 = partials[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        weighted_2 += partials[k];
+    }
+    const float inverse_2 = inverse_1(total_3);  // softmax_passes.py:164
+    const float sums_1 = inverse_2 * params.scale;  // softmax_passes.py:165
+    const float sums_2 = weighted_2 * inverse_2;
+    const int end_2 = params.x_extent_1;  // softmax_passes.py:32
+    const int spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    const int end_3 = params.dy_extent_1;  // softmax_passes.py:32
+    const int spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (int start = ((params.x_extent_1 - 1) >> 11) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        const int run = start + tid;  // softmax_passes.py:37
+        const int col = (run < end_2) ? run : spare_2;  // softmax_passes.py:39
+        const float value = fma(x[row * params.x_extent_1 + col], params.scale, mask[row * params.mask_extent_1 + col]);  // softmax_passes.py:22
+        const float chunk_0 = (run < end_2) ? value : -INFINITY;  // softmax_passes.py:40
+        const int run_1 = run + 256;  // softmax_passes.py:37
+        const int col_1 = (run_1 < end_2) ? run_1 : spare_2;  // softmax_passes.py:39
+        const float value_1 = fma(x[row * params.x_extent_1 + col_1], params.scale, mask[row * params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        const float chunk_1 = (run_1 < end_2) ? value_1 : -INFINITY;  // softmax_passes.py:40
+        const int run_2 = run + 512;  // softmax_passes.py:37
+        const int col_2 = (run_2 < end_2) ? run_2 : spare_2;  // softmax_passes.py:39
+        const float value_2 = fma(x[row * params.x_extent_1 + col_2], params.scale, mask[row * params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        const float chunk_2 = (run_2 < end_2) ? value_2 : -INFINITY;  // softmax_passes.py:40
+        const int run_3 = run + 768;  // softmax_passes.py:37
+        const int col_3 = (run_3 < end_2) ? run_3 : spare_2;  // softmax_passes.py:39
+        const float value_3 = fma(x[row * params.x_extent_1 + col_3], params.scale, mask[row * params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        const float chunk_3 = (run_3 < end_2) ? value_3 : -INFINITY;  // softmax_passes.py:40
+        const int run_4 = run + 1024;  // softmax_passes.py:37
+        const int col_4 = (run_4 < end_2) ? run_4 : spare_2;  // softmax_passes.py:39
+        const float value_4 = fma(x[row * params.x_extent_1 + col_4], params.scale, mask[row * params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        const float chunk_4 = (run_4 < end_2) ? value_4 : -INFINITY;  // softmax_passes.py:40
+        const int run_5 = run + 1280;  // softmax_passes.py:37
+        const int col_5 = (run_5 < end_2) ? run_5 : spare_2;  // softmax_passes.py:39
+        const float value_5 = fma(x[row * params.x_extent_1 + col_5], params.scale, mask[row * params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        const float chunk_5 = (run_5 < end_2) ? value_5 : -INFINITY;  // softmax_passes.py:40
+        const int run_6 = run + 1536;  // softmax_passes.py:37
+        const int col_6 = (run_6 < end_2) ? run_6 : spare_2;  // softmax_passes.py:39
+        const float value_6 = fma(x[row * params.x_extent_1 + col_6], params.scale, mask[row * params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        const float chunk_6 = (run_6 < end_2) ? value_6 : -INFINITY;  // softmax_passes.py:40
+        const int run_7 = run + 1792;  // softmax_passes.py:37
+        const int col_7 = (run_7 < end_2) ? run_7 : spare_2;  // softmax_passes.py:39
+        const float value_7 = fma(x[row * params.x_extent_1 + col_7], params.scale, mask[row * params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        const float chunk_7 = (run_7 < end_2) ? value_7 : -INFINITY;  // softmax_passes.py:40
+        const int col_8 = (run < end_3) ? run : spare_3;  // softmax_passes.py:39
+        const float value_8 = dy[row * params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        const float chunk_0_1 = (run < end_3) ? value_8 : 0.0f;  // softmax_passes.py:40
+        const int col_9 = (run_1 < end_3) ? run_1 : spare_3;  // softmax_passes.py:39
+        const float value_9 = dy[row * params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        const float chunk_1_1 = (run_1 < end_3) ? value_9 : 0.0f;  // softmax_passes.py:40
+        const int col_10 = (run_2 < end_3) ? run_2 : spare_3;  // softmax_passes.py:39
+        const float value_10 = dy[row * params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        const float chunk_2_1 = (run_2 < end_3) ? value_10 : 0.0f;  // softmax_passes.py:40
+        const int col_11 = (run_3 < end_3) ? run_3 : spare_3;  // softmax_passes.py:39
+        const float value_11 = dy[row * params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        const float chunk_3_1 = (run_3 < end_3) ? value_11 : 0.0f;  // softmax_passes.py:40
+        const int col_12 = (run_4 < end_3) ? run_4 : spare_3;  // softmax_passes.py:39
+        const float value_12 = dy[row * params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        const float chunk_4_1 = (run_4 < end_3) ? value_12 : 0.0f;  // softmax_passes.py:40
+        const int col_13 = (run_5 < end_3) ? run_5 : spare_3;  // softmax_passes.py:39
+        const float value_13 = dy[row * params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        const float chunk_5_1 = (run_5 < end_3) ? value_13 : 0.0f;  // softmax_passes.py:40
+        const int col_14 = (run_6 < end_3) ? run_6 : spare_3;  // softmax_passes.py:39
+        const float value_14 = dy[row * params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        const float chunk_6_1 = (run_6 < end_3) ? value_14 : 0.0f;  // softmax_passes.py:40
+        const int col_15 = (run_7 < end_3) ? run_7 : spare_3;  // softmax_passes.py:39
+        const float value_15 = dy[row * params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        const float chunk_7_1 = (run_7 < end_3) ? value_15 : 0.0f;  // softmax_passes.py:40
+        if (run < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run] = term * sums_1 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_1 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_1] = term * sums_1 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_2 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_2] = term * sums_1 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_3 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_3] = term * sums_1 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_4 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_4] = term * sums_1 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_5 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_5] = term * sums_1 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_6 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_6] = term * sums_1 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if (run_7 < params.dx_extent_1) {  // softmax_passes.py:142
+            const float term = exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            dx[row * params.dx_extent_1 + run_7] = term * sums_1 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// From <fused logsumexp_reduce>:1
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32(
+    __global const float* restrict x,
+    __global float* restrict out,
+    const logsumexp_f32_Params params
+) {
+    __local uchar slots_0[256];
+    __local float slots_1[256];
+    __local float slots_2[256];
+    __local uchar partials_0[8];
+    __local float partials_1[8];
+    __local float partials_2[8];
+    const int row = (int)get_group_id(0);
+    const int thread = (int)get_local_id(0);
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float x_value = x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
+            const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
+            const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:90
+            const float part_1 = 1.0f + exp(-fabs(gap));
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
+            const float part_1_1 = 1.0f + exp(-fabs(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * exp(-fabs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * exp(-fabs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * exp(-fabs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    slots_0[thread] = (uchar)total_0;  // <fused logsumexp_reduce>:34
+    slots_1[thread] = total_1_0;
+    slots_2[thread] = total_1_1;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (thread < 8) {
+        const int first = thread * 32;
+        bool t = slots_0[first] != 0;
+        float t_1 = slots_1[first];
+        float t_2 = slots_2[first];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = first + k;
+            if (slot < 256) {
+                const bool left_0 = t;
+                const float left_1_0 = t_1;
+                const float left_1_1 = t_2;
+                const bool right_0 = slots_0[slot] != 0;
+                const float right_1_0 = slots_1[slot];
+                const float right_1_1 = slots_2[slot];
+                float result_2 = 0.0f;
+                float result_3 = 0.0f;
+                if (right_0) {
+                    float chosen = 0.0f;
+                    float chosen_1 = 0.0f;
+                    if (left_0) {
+                        const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                        const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                        const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                        const float t_3 = maximum(left_1_0, right_1_0);
+                        const float t_4 = higher + lower * exp(-fabs(gap));
+                        chosen = t_3;
+                        chosen_1 = t_4;
+                    } else {
+                        chosen = right_1_0;
+                        chosen_1 = right_1_1;
+                    }
+                    result_2 = chosen;
+                    result_3 = chosen_1;
+                } else {
+                    result_2 = left_1_0;
+                    result_3 = left_1_1;
+                }
+                t = left_0 || right_0;
+                t_1 = result_2;
+                t_2 = result_3;
+            }
+        }
+        partials_0[thread] = (uchar)t;
+        partials_1[thread] = t_1;
+        partials_2[thread] = t_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = maximum(left_1_0, right_1_0);
+                const float t_1 = higher + lower * exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -INFINITY;  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
+    }
+}
+
+typedef struct {
+    int blocks;
+    int x_extent_0;
+    int x_extent_1;
+    int out_extent_0;
+} logsumexp_f32_wide_rows_Params;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From <fused logsumexp_reduce>:1
+__kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32_wide_rows(
+    __global const float* restrict x,
+    __global float* restrict out,
+    const logsumexp_f32_wide_rows_Params params
+) {
+    __local uchar slots_0[256];
+    __local float slots_1[256];
+    __local float slots_2[256];
+    __local uchar partials_0[8];
+    __local float partials_1[8];
+    __local float partials_2[8];
+    const int row = (int)get_group_id(0);
+    const int thread = (int)get_local_id(0);
+    const int length = params.x_extent_1;  // <fused logsumexp_reduce>:4
+    bool total_0 = false;  // <fused logsumexp_reduce>:5
+    float total_1_0 = 0.0f;
+    float total_1_1 = 0.0f;
+    const int steps = (length + 1023) >> 10;  // <fused logsumexp_reduce>:6
+    for (int step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        const int first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        bool own_0 = false;  // <fused logsumexp_reduce>:9
+        float own_1_0 = 0.0f;
+        float own_1_1 = 0.0f;
+        if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
+            const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
+            const float part_1 = 1.0f + exp(-fabs(gap));
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
+            const float part_1_1 = 1.0f + exp(-fabs(gap_1));
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
+            const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            const float part_2_1 = higher + lower * exp(-fabs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (int position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                const float x_value_4 = x[row * params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                const bool a_0 = own_0;  // <fused logsumexp_reduce>:32
+                const float a_1_0 = own_1_0;
+                const float a_1_1 = own_1_1;
+                float chosen = 0.0f;
+                float chosen_1 = 0.0f;
+                if (a_0) {  // <fused joined>:2
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
+                    const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    const float t_1 = higher + lower * exp(-fabs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0f;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        const bool a_0 = total_0;  // <fused logsumexp_reduce>:33
+        const float a_1_0 = total_1_0;
+        const float a_1_1 = total_1_1;
+        float t = 0.0f;
+        float t_1 = 0.0f;
+        if (own_0) {  // <fused joined>:2
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (a_0) {
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
+                const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                const float t_3 = higher + lower * exp(-fabs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 || own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    slots_0[thread] = (uchar)total_0;  // <fused logsumexp_reduce>:34
+    slots_1[thread] = total_1_0;
+    slots_2[thread] = total_1_1;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (thread < 8) {
+        const int first = thread * 32;
+        bool t = slots_0[first] != 0;
+        float t_1 = slots_1[first];
+        float t_2 = slots_2[first];
+        #pragma unroll
+        for (int k = 1; k < 32; k++) {
+            const int slot = first + k;
+            if (slot < 256) {
+                const bool left_0 = t;
+                const float left_1_0 = t_1;
+                const float left_1_1 = t_2;
+                const bool right_0 = slots_0[slot] != 0;
+                const float right_1_0 = slots_1[slot];
+                const float right_1_1 = slots_2[slot];
+                float result_2 = 0.0f;
+                float result_3 = 0.0f;
+                if (right_0) {
+                    float chosen = 0.0f;
+                    float chosen_1 = 0.0f;
+                    if (left_0) {
+                        const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                        const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                        const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                        const float t_3 = maximum(left_1_0, right_1_0);
+                        const float t_4 = higher + lower * exp(-fabs(gap));
+                        chosen = t_3;
+                        chosen_1 = t_4;
+                    } else {
+                        chosen = right_1_0;
+                        chosen_1 = right_1_1;
+                    }
+                    result_2 = chosen;
+                    result_3 = chosen_1;
+                } else {
+                    result_2 = left_1_0;
+                    result_3 = left_1_1;
+                }
+                t = left_0 || right_0;
+                t_1 = result_2;
+                t_2 = result_3;
+            }
+        }
+        partials_0[thread] = (uchar)t;
+        partials_1[thread] = t_1;
+        partials_2[thread] = t_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    bool total_1_0_1 = partials_0[0] != 0;
+    float total_1_1_0 = partials_1[0];
+    float total_1_1_1 = partials_2[0];
+    #pragma unroll
+    for (int k = 1; k < 8; k++) {
+        const bool left_0 = total_1_0_1;
+        const float left_1_0 = total_1_1_0;
+        const float left_1_1 = total_1_1_1;
+        const bool right_0 = partials_0[k] != 0;
+        const float right_1_0 = partials_1[k];
+        const float right_1_1 = partials_2[k];
+        float result_2 = 0.0f;
+        float result_3 = 0.0f;
+        if (right_0) {
+            float chosen = 0.0f;
+            float chosen_1 = 0.0f;
+            if (left_0) {
+                const float gap = (left_1_0 == right_1_0) ? 0.0f : left_1_0 - right_1_0;
+                const float higher = (gap > 0.0f) ? left_1_1 : right_1_1;
+                const float lower = (gap > 0.0f) ? right_1_1 : left_1_1;
+                const float t = maximum(left_1_0, right_1_0);
+                const float t_1 = higher + lower * exp(-fabs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 || right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if (thread == 0) {  // <fused logsumexp_reduce>:35
+        const float state_5_0 = total_1_0_1 ? total_1_1_0 : -INFINITY;  // <fused logsumexp_reduce>:36
+        const float state_5_1 = total_1_0_1 ? total_1_1_1 : 0.0f;
+        const float result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        out[row] = result_2;  // <fused logsumexp_reduce>:38
     }
 }

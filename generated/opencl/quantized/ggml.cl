@@ -2127,15 +2127,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void dequantize_q4_0_f
     x[block * params.x_extent_1 + first] = scale * (float)(nibble - 8);  // ggml.py:111
     const int position = first + 1;
     const float scale_1 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (2 + (position & 15))], (position >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (2 + (position & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position] = scale_1 * (float)(nibble_1 - 8);  // ggml.py:111
     const int position_1 = first + 2;
     const float scale_2 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_1 & 15))], (position_1 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_1 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position_1] = scale_2 * (float)(nibble_2 - 8);  // ggml.py:111
     const int position_2 = first + 3;
     const float scale_3 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_2 & 15))], (position_2 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_2 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position_2] = scale_3 * (float)(nibble_3 - 8);  // ggml.py:111
 }
 
@@ -2170,15 +2170,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void dequantize_q4_0_f
     const float t = scale * (float)(nibble - 8);  // formats.py:40
     const int position = first + 1;  // ggml.py:111
     const float scale_1 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (2 + (position & 15))], (position >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (2 + (position & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     const float t_1 = scale_1 * (float)(nibble_1 - 8);  // formats.py:40
     const int position_1 = first + 2;  // ggml.py:111
     const float scale_2 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_1 & 15))], (position_1 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_1 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     const float t_2 = scale_2 * (float)(nibble_2 - 8);  // formats.py:40
     const int position_2 = first + 3;  // ggml.py:111
     const float scale_3 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_2 & 15))], (position_2 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (2 + (position_2 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     *(__global float4*)&x[block * params.x_extent_1 + first] = (float4)(  // ggml.py:111
         t,
         t_1,
@@ -2217,15 +2217,15 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void dequantize_q4_1_f
     x[block * params.x_extent_1 + first] = scale * (float)nibble + ff_decode_f16((uint)((int)data[block * params.data_extent_1 + 2] | ((int)data[block * params.data_extent_1 + 3] << 8)));  // ggml.py:111
     const int position = first + 1;
     const float scale_1 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (4 + (position & 15))], (position >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (4 + (position & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position] = scale_1 * (float)nibble_1 + ff_decode_f16((uint)((int)data[block * params.data_extent_1 + 2] | ((int)data[block * params.data_extent_1 + 3] << 8)));  // ggml.py:111
     const int position_1 = first + 2;
     const float scale_2 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_1 & 15))], (position_1 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_1 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position_1] = scale_2 * (float)nibble_2 + ff_decode_f16((uint)((int)data[block * params.data_extent_1 + 2] | ((int)data[block * params.data_extent_1 + 3] << 8)));  // ggml.py:111
     const int position_2 = first + 3;
     const float scale_3 = ff_decode_f16((uint)((int)data[block * params.data_extent_1] | ((int)data[block * params.data_extent_1 + 1] << 8)));  // formats.py:28
-    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_2 & 15))], (position_2 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_2 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     x[block * params.x_extent_1 + position_2] = scale_3 * (float)nibble_3 + ff_decode_f16((uint)((int)data[block * params.data_extent_1 + 2] | ((int)data[block * params.data_extent_1 + 3] << 8)));  // ggml.py:111
 }
 
@@ -2265,13 +2265,13 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void dequantize_q4_1_f
     const float t = ff_decode_f16((uint)(data_2 | (data_3 << 8)));  // formats.py:28
     const float t_1 = scale * (float)nibble + t;  // formats.py:41
     const int position = first + 1;  // ggml.py:111
-    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (4 + (position & 15))], (position >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_1 = shift_right((int)data[block * params.data_extent_1 + (4 + (position & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     const float t_2 = scale * (float)nibble_1 + t;  // formats.py:41
     const int position_1 = first + 2;  // ggml.py:111
-    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_1 & 15))], (position_1 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_2 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_1 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     const float t_3 = scale * (float)nibble_2 + t;  // formats.py:41
     const int position_2 = first + 3;  // ggml.py:111
-    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_2 & 15))], (position_2 >> 4) * 4) & 15;  // formats.py:38
+    const int nibble_3 = shift_right((int)data[block * params.data_extent_1 + (4 + (position_2 & 15))], (first >> 4) * 4) & 15;  // formats.py:38
     *(__global float4*)&x[block * params.x_extent_1 + first] = (float4)(  // ggml.py:111
         t_1,
         t_2,

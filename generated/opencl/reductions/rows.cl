@@ -4610,7 +4610,7 @@ typedef struct {
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumsum_from_parts_f32(
     __global const float* restrict x,
     __global const float* restrict parts,
-    __global float* out,
+    __global float* restrict out,
     const cumsum_from_parts_f32_Params params
 ) {
     __local float slots[256];
@@ -4809,10 +4809,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumsum_from_parts
             so_far = result;
         }
         slots[thread] = so_far;  // <fused cumsum_scan>:40
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumsum_scan>:41
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumsum_scan>:41
         const float previous = slots[max(thread - 1, 0)];  // <fused cumsum_scan>:42
         const float last = slots[255];  // <fused cumsum_scan>:43
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumsum_scan>:44
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumsum_scan>:44
         const bool a_0 = total_0;  // <fused cumsum_scan>:45
         const float a_1 = total_1;
         float before_1 = 0.0f;
@@ -4904,7 +4904,7 @@ typedef struct {
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumsum_from_parts_f32_wide_rows(
     __global const float* restrict x,
     __global const float* restrict parts,
-    __global float* out,
+    __global float* restrict out,
     const cumsum_from_parts_f32_wide_rows_Params params
 ) {
     __local float slots[256];
@@ -5100,10 +5100,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumsum_from_parts
             so_far = result;
         }
         slots[thread] = so_far;  // <fused cumsum_scan>:40
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumsum_scan>:41
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumsum_scan>:41
         const float previous = slots[max(thread - 1, 0)];  // <fused cumsum_scan>:42
         const float last = slots[255];  // <fused cumsum_scan>:43
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumsum_scan>:44
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumsum_scan>:44
         const bool a_0 = total_0;  // <fused cumsum_scan>:45
         const float a_1 = total_1;
         float before_1 = 0.0f;
@@ -5190,7 +5190,7 @@ typedef struct {
 // From <fused cumprod_scan>:1
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumprod_f32(
     __global const float* restrict x,
-    __global float* out,
+    __global float* restrict out,
     const cumprod_f32_Params params
 ) {
     __local float slots[256];
@@ -5314,10 +5314,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumprod_f32(
             so_far = result;
         }
         slots[thread] = so_far;  // <fused cumprod_scan>:35
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumprod_scan>:36
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumprod_scan>:36
         const float previous = slots[max(thread - 1, 0)];  // <fused cumprod_scan>:37
         const float last = slots[255];  // <fused cumprod_scan>:38
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumprod_scan>:39
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumprod_scan>:39
         const bool a_0 = carry_0;  // <fused cumprod_scan>:40
         const float a_1 = carry_1;
         float before_1 = 0.0f;
@@ -5406,7 +5406,7 @@ typedef struct {
 // From <fused cumprod_scan>:1
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumprod_f32_wide_rows(
     __global const float* restrict x,
-    __global float* out,
+    __global float* restrict out,
     const cumprod_f32_wide_rows_Params params
 ) {
     __local float slots[256];
@@ -5527,10 +5527,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void cumprod_f32_wide_
             so_far = result;
         }
         slots[thread] = so_far;  // <fused cumprod_scan>:35
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumprod_scan>:36
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumprod_scan>:36
         const float previous = slots[max(thread - 1, 0)];  // <fused cumprod_scan>:37
         const float last = slots[255];  // <fused cumprod_scan>:38
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused cumprod_scan>:39
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused cumprod_scan>:39
         const bool a_0 = carry_0;  // <fused cumprod_scan>:40
         const float a_1 = carry_1;
         float before_1 = 0.0f;
@@ -5916,7 +5916,7 @@ typedef struct {
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void exclusive_scan_from_parts_i32(
     __global const int* restrict x,
     __global const int* restrict parts,
-    __global int* out,
+    __global int* restrict out,
     const exclusive_scan_from_parts_i32_Params params
 ) {
     __local int slots[256];
@@ -6115,10 +6115,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void exclusive_scan_fr
             so_far = result;
         }
         slots[thread] = so_far;  // <fused exclusive_scan_scan>:40
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused exclusive_scan_scan>:41
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused exclusive_scan_scan>:41
         const int previous = slots[max(thread - 1, 0)];  // <fused exclusive_scan_scan>:42
         const int last = slots[255];  // <fused exclusive_scan_scan>:43
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused exclusive_scan_scan>:44
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused exclusive_scan_scan>:44
         const bool a_0 = total_0;  // <fused exclusive_scan_scan>:45
         const int a_1 = total_1;
         int before_1 = 0;
@@ -6208,7 +6208,7 @@ typedef struct {
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void exclusive_scan_from_parts_i32_wide_rows(
     __global const int* restrict x,
     __global const int* restrict parts,
-    __global int* out,
+    __global int* restrict out,
     const exclusive_scan_from_parts_i32_wide_rows_Params params
 ) {
     __local int slots[256];
@@ -6404,10 +6404,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void exclusive_scan_fr
             so_far = result;
         }
         slots[thread] = so_far;  // <fused exclusive_scan_scan>:40
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused exclusive_scan_scan>:41
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused exclusive_scan_scan>:41
         const int previous = slots[max(thread - 1, 0)];  // <fused exclusive_scan_scan>:42
         const int last = slots[255];  // <fused exclusive_scan_scan>:43
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused exclusive_scan_scan>:44
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused exclusive_scan_scan>:44
         const bool a_0 = total_0;  // <fused exclusive_scan_scan>:45
         const int a_1 = total_1;
         int before_1 = 0;

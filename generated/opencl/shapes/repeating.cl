@@ -32,7 +32,7 @@ typedef struct {
 // From <fused repeat_scan>:1
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void repeat_ends_i32(
     __global const int* restrict count,
-    __global int* out,
+    __global int* restrict out,
     const repeat_ends_i32_Params params
 ) {
     __local int slots[256];
@@ -156,10 +156,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void repeat_ends_i32(
             so_far = result;
         }
         slots[thread] = so_far;  // <fused repeat_scan>:35
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused repeat_scan>:36
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused repeat_scan>:36
         const int previous = slots[max(thread - 1, 0)];  // <fused repeat_scan>:37
         const int last = slots[255];  // <fused repeat_scan>:38
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused repeat_scan>:39
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused repeat_scan>:39
         const bool a_0 = carry_0;  // <fused repeat_scan>:40
         const int a_1 = carry_1;
         int before_1 = 0;
@@ -248,7 +248,7 @@ typedef struct {
 // From <fused repeat_scan>:1
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void repeat_ends_i32_wide_rows(
     __global const int* restrict count,
-    __global int* out,
+    __global int* restrict out,
     const repeat_ends_i32_wide_rows_Params params
 ) {
     __local int slots[256];
@@ -369,10 +369,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void repeat_ends_i32_w
             so_far = result;
         }
         slots[thread] = so_far;  // <fused repeat_scan>:35
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused repeat_scan>:36
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused repeat_scan>:36
         const int previous = slots[max(thread - 1, 0)];  // <fused repeat_scan>:37
         const int last = slots[255];  // <fused repeat_scan>:38
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // <fused repeat_scan>:39
+        barrier(CLK_LOCAL_MEM_FENCE);  // <fused repeat_scan>:39
         const bool a_0 = carry_0;  // <fused repeat_scan>:40
         const int a_1 = carry_1;
         int before_1 = 0;

@@ -47,7 +47,7 @@ def conv2d_f32(
         dilation_x: i32.
         blocks: How many blocks of 128 threads run, as a tuple of 3.
 
-    Source: implicit_gemm.py:68
+    Source: implicit_gemm.py:86
     """
     _launch["conv2d_f32"](x, w, bias, out, kernel_width, stride_y, stride_x, pad_top, pad_left, dilation_y, dilation_x, blocks=blocks)
 
@@ -85,7 +85,7 @@ def conv2d_f16(
         dilation_x: i32.
         blocks: How many blocks of 128 threads run, as a tuple of 3.
 
-    Source: implicit_gemm.py:68
+    Source: implicit_gemm.py:86
     """
     _launch["conv2d_f16"](x, w, bias, out, kernel_width, stride_y, stride_x, pad_top, pad_left, dilation_y, dilation_x, blocks=blocks)
 
@@ -123,7 +123,7 @@ def conv2d_few_channels_f32(
         dilation_x: i32.
         blocks: How many blocks of 128 threads run, as a tuple of 3.
 
-    Source: implicit_gemm.py:68
+    Source: implicit_gemm.py:86
     """
     _launch["conv2d_few_channels_f32"](x, w, bias, out, kernel_width, stride_y, stride_x, pad_top, pad_left, dilation_y, dilation_x, blocks=blocks)
 
@@ -159,6 +159,6 @@ def conv2d_boxes_f16(
         dilation_x: i32.
         blocks: How many blocks of 128 threads run, as a tuple of 5.
 
-    Source: implicit_gemm.py:105
+    Source: implicit_gemm.py:123
     """
     _launch["conv2d_boxes_f16"](x, w, bias, out, kernel_width, pad_top, pad_left, dilation_y, dilation_x, blocks=blocks)

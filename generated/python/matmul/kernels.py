@@ -10,6 +10,7 @@ __all__ = [
     "matmul_bt_bf16",
     "linear_f32",
     "matmul_bias_residual_f32",
+    "matmul_gelu_gradient_f32",
     "matmul_parts_f32",
     "sum_of_parts_f32",
     "group_tiles_i32",
@@ -126,6 +127,30 @@ def matmul_bias_residual_f32(
     _launch["matmul_bias_residual_f32"](a, b, bias, residual, out, blocks=blocks)
 
 
+def matmul_gelu_gradient_f32(
+    a: _fourfold.Array,
+    b: _fourfold.Array,
+    bias: _fourfold.Array,
+    dy: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """out = dy * the activation's slope at a @ b + bias. Launch a block for each tile of `out`.
+
+    Args:
+        a: f32 array of rank 2, read.
+        b: f32 array of rank 2, read.
+        bias: f32 array of rank 1, read.
+        dy: f32 array of rank 2, read.
+        out: f32 array of rank 2, written.
+        blocks: How many blocks of 128 threads run.
+
+    Source: kernels.py:176
+    """
+    _launch["matmul_gelu_gradient_f32"](a, b, bias, dy, out, blocks=blocks)
+
+
 def matmul_parts_f32(
     a: _fourfold.Array,
     b: _fourfold.Array,
@@ -141,7 +166,7 @@ def matmul_parts_f32(
         parts: f32 array of rank 3, written.
         blocks: How many blocks of 128 threads run.
 
-    Source: kernels.py:176
+    Source: kernels.py:195
     """
     _launch["matmul_parts_f32"](a, b, parts, blocks=blocks)
 
@@ -163,7 +188,7 @@ def sum_of_parts_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: kernels.py:193
+    Source: kernels.py:212
     """
     _launch["sum_of_parts_f32"](parts, bias, residual, out, blocks=blocks)
 
@@ -185,7 +210,7 @@ def group_tiles_i32(
         rows: i32.
         threads: How many times the body runs.
 
-    Source: kernels.py:214
+    Source: kernels.py:233
     """
     _launch["group_tiles_i32"](offsets, table, rows, threads=threads)
 
@@ -209,7 +234,7 @@ def grouped_linear_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 128 threads run.
 
-    Source: kernels.py:236
+    Source: kernels.py:255
     """
     _launch["grouped_linear_f32"](x, weights, bias, table, out, blocks=blocks)
 
@@ -227,6 +252,6 @@ def pad_rows_f32(
         out: f32 array of rank 2, written.
         threads: How many times the body runs, as a tuple of 2.
 
-    Source: kernels.py:257
+    Source: kernels.py:276
     """
     _launch["pad_rows_f32"](x, out, threads=threads)

@@ -5,10 +5,31 @@ from __future__ import annotations
 from fourfold.runtime import exported as _fourfold
 
 __all__ = [
+    "join_mean_f32",
     "batch_norm_running_update_f32",
 ]
 
 _launch = _fourfold.load_v1(__file__, "normalization/batch")
+
+
+def join_mean_f32(
+    origin: _fourfold.Array,
+    offset: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    threads: _fourfold.Extents,
+) -> None:
+    """Launch the kernel join_mean_f32.
+
+    Args:
+        origin: f32 array of rank 1, read.
+        offset: f32 array of rank 1, read.
+        out: f32 array of rank 1, written.
+        threads: How many times the body runs.
+
+    Source: <fused join_mean>:1
+    """
+    _launch["join_mean_f32"](origin, offset, out, threads=threads)
 
 
 def batch_norm_running_update_f32(

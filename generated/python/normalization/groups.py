@@ -25,7 +25,7 @@ def group_norm_rows_f32(
 ) -> None:
     """Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 
-    Launch a block for each row.
+    RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
 
     Args:
         x: f32 array of rank 2, read.
@@ -37,7 +37,7 @@ def group_norm_rows_f32(
         eps: f32.
         blocks: How many blocks of 256 threads run.
 
-    Source: groups.py:24
+    Source: groups.py:25
     """
     _launch["group_norm_rows_f32"](x, weight, bias, out, groups, positions, eps, blocks=blocks)
 
@@ -64,6 +64,6 @@ def pool_moments_f32(
         size: i32.
         blocks: How many blocks of 32 threads run, as a tuple of 2.
 
-    Source: groups.py:54
+    Source: groups.py:56
     """
     _launch["pool_moments_f32"](origin, centre, offset, variance, size, blocks=blocks)

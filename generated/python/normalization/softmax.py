@@ -9,6 +9,12 @@ __all__ = [
     "softmax_f16",
     "softmax_bf16",
     "softmax_long_f32",
+    "log_softmax_f32",
+    "softmax_scaled_masked_f32",
+    "softmax_backward_f32",
+    "log_softmax_backward_f32",
+    "softmax_scaled_masked_backward_f32",
+    "logsumexp_f32",
 ]
 
 _launch = _fourfold.load_v1(__file__, "normalization/softmax")
@@ -27,7 +33,7 @@ def softmax_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:22
+    Source: softmax.py:30
     """
     _launch["softmax_f32"](x, out, blocks=blocks)
 
@@ -45,7 +51,7 @@ def softmax_f16(
         out: f16 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:22
+    Source: softmax.py:30
     """
     _launch["softmax_f16"](x, out, blocks=blocks)
 
@@ -63,7 +69,7 @@ def softmax_bf16(
         out: bf16 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:22
+    Source: softmax.py:30
     """
     _launch["softmax_bf16"](x, out, blocks=blocks)
 
@@ -74,13 +80,138 @@ def softmax_long_f32(
     *,
     blocks: _fourfold.Extents,
 ) -> None:
-    """The softmax of rows too long for registers, reading each only twice. Launch a block for each.
+    """The softmax of each row. Launch a block for each.
 
     Args:
         x: f32 array of rank 2, read.
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:52
+    Source: softmax.py:30
     """
     _launch["softmax_long_f32"](x, out, blocks=blocks)
+
+
+def log_softmax_f32(
+    x: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """The logarithm of the softmax of each row. Launch a block for each.
+
+    Args:
+        x: f32 array of rank 2, read.
+        out: f32 array of rank 2, written.
+        blocks: How many blocks of 256 threads run.
+
+    Source: softmax.py:36
+    """
+    _launch["log_softmax_f32"](x, out, blocks=blocks)
+
+
+def softmax_scaled_masked_f32(
+    x: _fourfold.Array,
+    mask: _fourfold.Array,
+    out: _fourfold.Array,
+    scale: float,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """The softmax of each row of `x * scale + mask`. Launch a block for each.
+
+    Args:
+        x: f32 array of rank 2, read.
+        mask: f32 array of rank 2, read.
+        out: f32 array of rank 2, written.
+        scale: f32.
+        blocks: How many blocks of 256 threads run.
+
+    Source: softmax.py:42
+    """
+    _launch["softmax_scaled_masked_f32"](x, mask, out, scale, blocks=blocks)
+
+
+def softmax_backward_f32(
+    dy: _fourfold.Array,
+    x: _fourfold.Array,
+    dx: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+
+    Args:
+        dy: f32 array of rank 2, read.
+        x: f32 array of rank 2, read.
+        dx: f32 array of rank 2, written.
+        blocks: How many blocks of 256 threads run.
+
+    Source: softmax.py:50
+    """
+    _launch["softmax_backward_f32"](dy, x, dx, blocks=blocks)
+
+
+def log_softmax_backward_f32(
+    dy: _fourfold.Array,
+    x: _fourfold.Array,
+    dx: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+
+    Args:
+        dy: f32 array of rank 2, read.
+        x: f32 array of rank 2, read.
+        dx: f32 array of rank 2, written.
+        blocks: How many blocks of 256 threads run.
+
+    Source: softmax.py:50
+    """
+    _launch["log_softmax_backward_f32"](dy, x, dx, blocks=blocks)
+
+
+def softmax_scaled_masked_backward_f32(
+    dy: _fourfold.Array,
+    x: _fourfold.Array,
+    mask: _fourfold.Array,
+    dx: _fourfold.Array,
+    scale: float,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
+
+    Args:
+        dy: f32 array of rank 2, read.
+        x: f32 array of rank 2, read.
+        mask: f32 array of rank 2, read.
+        dx: f32 array of rank 2, written.
+        scale: f32.
+        blocks: How many blocks of 256 threads run.
+
+    Source: softmax.py:65
+    """
+    _launch["softmax_scaled_masked_backward_f32"](dy, x, mask, dx, scale, blocks=blocks)
+
+
+def logsumexp_f32(
+    x: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """logsumexp along each row. Launch rows blocks.
+
+    x: of shape (rows, length).
+    out: of shape (rows,).
+
+    Args:
+        x: f32 array of rank 2, read.
+        out: f32 array of rank 1, written.
+        blocks: How many blocks of 256 threads run.
+
+    Source: <fused logsumexp_reduce>:1
+    """
+    _launch["logsumexp_f32"](x, out, blocks=blocks)

@@ -6,7 +6,6 @@ from fourfold.runtime import exported as _fourfold
 
 __all__ = [
     "max_pool_3x3_f32",
-    "locate_maxima_3x3_f32",
     "max_pool_3x3_backward_f32",
     "adaptive_avg_pool_f32",
 ]
@@ -17,72 +16,44 @@ _launch = _fourfold.load_v1(__file__, "pooling/kernels")
 def max_pool_3x3_f32(
     x: _fourfold.Array,
     out: _fourfold.Array,
-    pad_top: int,
-    pad_left: int,
+    indices: _fourfold.Array,
     *,
     threads: _fourfold.Extents,
 ) -> None:
-    """out has a value for each window of x. Launch (batch, channels, out's rows / ROWS, its columns).
+    """out has a value for each window of x. With CHANNELS_LAST, the arrays and the launch have theirs last.
+
+    A MODE of \"index\" writes only `indices`: where each maximum is in an x with its channels first, flattened.
+    \"both\" writes the maxima too. WHOLE promises that x has the stride times out's columns, or more.
 
     Args:
         x: f32 array of rank 4, read.
         out: f32 array of rank 4, written.
-        pad_top: i32.
-        pad_left: i32.
-        threads: How many times the body runs, as a tuple of 4.
-
-    Source: kernels.py:63
-    """
-    _launch["max_pool_3x3_f32"](x, out, pad_top, pad_left, threads=threads)
-
-
-def locate_maxima_3x3_f32(
-    x: _fourfold.Array,
-    indices: _fourfold.Array,
-    pad_top: int,
-    pad_left: int,
-    *,
-    threads: _fourfold.Extents,
-) -> None:
-    """Where each window's maximum is in x, counted through all its axes. Launch as `pool`.
-
-    Args:
-        x: f32 array of rank 4, read.
         indices: i32 array of rank 4, written.
-        pad_top: i32.
-        pad_left: i32.
         threads: How many times the body runs, as a tuple of 4.
 
-    Source: kernels.py:103
+    Source: kernels.py:123
     """
-    _launch["locate_maxima_3x3_f32"](x, indices, pad_top, pad_left, threads=threads)
+    _launch["max_pool_3x3_f32"](x, out, indices, threads=threads)
 
 
 def max_pool_3x3_backward_f32(
     x: _fourfold.Array,
     indices: _fourfold.Array,
     out: _fourfold.Array,
-    pad_top: int,
-    pad_left: int,
     *,
     threads: _fourfold.Extents,
 ) -> None:
     """Each cell of out sums its share of the windows, x, that cover it. Only \"max\" reads `indices`.
 
-    Launch (batch, channels, (pad_top + out's rows) / ROWS, its columns).
-    ROWS is 1 or a multiple of the stride.
-
     Args:
         x: f32 array of rank 4, read.
         indices: i32 array of rank 4, read.
         out: f32 array of rank 4, written.
-        pad_top: i32.
-        pad_left: i32.
         threads: How many times the body runs, as a tuple of 4.
 
-    Source: kernels.py:126
+    Source: kernels.py:209
     """
-    _launch["max_pool_3x3_backward_f32"](x, indices, out, pad_top, pad_left, threads=threads)
+    _launch["max_pool_3x3_backward_f32"](x, indices, out, threads=threads)
 
 
 def adaptive_avg_pool_f32(
@@ -98,6 +69,6 @@ def adaptive_avg_pool_f32(
         out: f32 array of rank 4, written.
         threads: How many times the body runs, as a tuple of 4.
 
-    Source: kernels.py:182
+    Source: kernels.py:242
     """
     _launch["adaptive_avg_pool_f32"](x, out, threads=threads)

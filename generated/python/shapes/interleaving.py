@@ -6,6 +6,7 @@ from fourfold.runtime import exported as _fourfold
 
 __all__ = [
     "join_2_u32",
+    "join_3_columns_u32",
 ]
 
 _launch = _fourfold.load_v1(__file__, "shapes/interleaving")
@@ -30,6 +31,32 @@ def join_2_u32(
         out: u32 array of rank 2, written.
         threads: How many times the body runs, as a tuple of 2.
 
-    Source: interleaving.py:33
+    Source: interleaving.py:35
     """
     _launch["join_2_u32"](a, b, c, d, out, threads=threads)
+
+
+def join_3_columns_u32(
+    a: _fourfold.Array,
+    b: _fourfold.Array,
+    c: _fourfold.Array,
+    d: _fourfold.Array,
+    out: _fourfold.Array,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """As `join_rows`, for flattened matrices of these widths. Launch a block for every `ROWS` rows.
+
+    `ROWS` is a multiple of the block's size.
+
+    Args:
+        a: u32 array of rank 1, read.
+        b: u32 array of rank 1, read.
+        c: u32 array of rank 1, read.
+        d: u32 array of rank 0 or more, not accessed.
+        out: u32 array of rank 1, written.
+        blocks: How many blocks of 256 threads run.
+
+    Source: interleaving.py:47
+    """
+    _launch["join_3_columns_u32"](a, b, c, d, out, blocks=blocks)

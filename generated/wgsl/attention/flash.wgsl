@@ -6,7 +6,7 @@ fn ff_from_bits(bits: u32) -> f32 {
 }
 
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -151,19 +151,19 @@ fn attention_f32(
     for (var part_1 = 0; part_1 < 4; part_1++) {
         let line = part_1 * 4 + thread_row;
         var queries = 0.0;
-        if u32(batch) < u32(attention_f32_params.q_extent_0) && u32(head) < u32(attention_f32_params.q_extent_1) && u32(first + line) < u32(attention_f32_params.q_extent_2) && u32(start) < u32(attention_f32_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_f32_params.q_extent_0)) & (u32(head) < u32(attention_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_f32_params.q_extent_2)) & (u32(start) < u32(attention_f32_params.q_extent_3)) {  // flash.py:76
             queries = attention_f32_q[((batch * attention_f32_params.q_extent_1 + head) * attention_f32_params.q_extent_2 + (first + line)) * attention_f32_params.q_extent_3 + start];
         }
         var queries_1 = 0.0;
-        if u32(batch) < u32(attention_f32_params.q_extent_0) && u32(head) < u32(attention_f32_params.q_extent_1) && u32(first + line) < u32(attention_f32_params.q_extent_2) && u32(start + 1) < u32(attention_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.q_extent_0)) & (u32(head) < u32(attention_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_f32_params.q_extent_2)) & (u32(start + 1) < u32(attention_f32_params.q_extent_3)) {
             queries_1 = attention_f32_q[((batch * attention_f32_params.q_extent_1 + head) * attention_f32_params.q_extent_2 + (first + line)) * attention_f32_params.q_extent_3 + (start + 1)];
         }
         var queries_2 = 0.0;
-        if u32(batch) < u32(attention_f32_params.q_extent_0) && u32(head) < u32(attention_f32_params.q_extent_1) && u32(first + line) < u32(attention_f32_params.q_extent_2) && u32(start + 2) < u32(attention_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.q_extent_0)) & (u32(head) < u32(attention_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_f32_params.q_extent_2)) & (u32(start + 2) < u32(attention_f32_params.q_extent_3)) {
             queries_2 = attention_f32_q[((batch * attention_f32_params.q_extent_1 + head) * attention_f32_params.q_extent_2 + (first + line)) * attention_f32_params.q_extent_3 + (start + 2)];
         }
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_f32_params.q_extent_0) && u32(head) < u32(attention_f32_params.q_extent_1) && u32(first + line) < u32(attention_f32_params.q_extent_2) && u32(start + 3) < u32(attention_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.q_extent_0)) & (u32(head) < u32(attention_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_f32_params.q_extent_2)) & (u32(start + 3) < u32(attention_f32_params.q_extent_3)) {
             queries_3 = attention_f32_q[((batch * attention_f32_params.q_extent_1 + head) * attention_f32_params.q_extent_2 + (first + line)) * attention_f32_params.q_extent_3 + (start + 3)];
         }
         attention_f32_queries_staged[(line * 68 + start) >> 2u] = vec4<f32>(
@@ -182,19 +182,19 @@ fn attention_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var k_tile = 0.0;
-            if u32(batch) < u32(attention_f32_params.k_extent_0) && u32(key_head) < u32(attention_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_f32_params.k_extent_2) && u32(start_1) < u32(attention_f32_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.k_extent_2)) & (u32(start_1) < u32(attention_f32_params.k_extent_3)) {  // flash.py:82
                 k_tile = attention_f32_k[((batch * attention_f32_params.k_extent_1 + key_head) * attention_f32_params.k_extent_2 + (start_3 + line)) * attention_f32_params.k_extent_3 + start_1];
             }
             var k_tile_1 = 0.0;
-            if u32(batch) < u32(attention_f32_params.k_extent_0) && u32(key_head) < u32(attention_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_f32_params.k_extent_2) && u32(start_1 + 1) < u32(attention_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.k_extent_2)) & (u32(start_1 + 1) < u32(attention_f32_params.k_extent_3)) {
                 k_tile_1 = attention_f32_k[((batch * attention_f32_params.k_extent_1 + key_head) * attention_f32_params.k_extent_2 + (start_3 + line)) * attention_f32_params.k_extent_3 + (start_1 + 1)];
             }
             var k_tile_2 = 0.0;
-            if u32(batch) < u32(attention_f32_params.k_extent_0) && u32(key_head) < u32(attention_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_f32_params.k_extent_2) && u32(start_1 + 2) < u32(attention_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.k_extent_2)) & (u32(start_1 + 2) < u32(attention_f32_params.k_extent_3)) {
                 k_tile_2 = attention_f32_k[((batch * attention_f32_params.k_extent_1 + key_head) * attention_f32_params.k_extent_2 + (start_3 + line)) * attention_f32_params.k_extent_3 + (start_1 + 2)];
             }
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_f32_params.k_extent_0) && u32(key_head) < u32(attention_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_f32_params.k_extent_2) && u32(start_1 + 3) < u32(attention_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.k_extent_2)) & (u32(start_1 + 3) < u32(attention_f32_params.k_extent_3)) {
                 k_tile_3 = attention_f32_k[((batch * attention_f32_params.k_extent_1 + key_head) * attention_f32_params.k_extent_2 + (start_3 + line)) * attention_f32_params.k_extent_3 + (start_1 + 3)];
             }
             attention_f32_k_staged[(line * 68 + start_1) >> 2u] = vec4<f32>(
@@ -286,19 +286,19 @@ fn attention_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var values = 0.0;
-            if u32(batch) < u32(attention_f32_params.v_extent_0) && u32(key_head) < u32(attention_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_f32_params.v_extent_2) && u32(start_2) < u32(attention_f32_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.v_extent_2)) & (u32(start_2) < u32(attention_f32_params.v_extent_3)) {  // flash.py:93
                 values = attention_f32_v[((batch * attention_f32_params.v_extent_1 + key_head) * attention_f32_params.v_extent_2 + (start_3 + line)) * attention_f32_params.v_extent_3 + start_2];
             }
             var values_1 = 0.0;
-            if u32(batch) < u32(attention_f32_params.v_extent_0) && u32(key_head) < u32(attention_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_f32_params.v_extent_2) && u32(start_2 + 1) < u32(attention_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.v_extent_2)) & (u32(start_2 + 1) < u32(attention_f32_params.v_extent_3)) {
                 values_1 = attention_f32_v[((batch * attention_f32_params.v_extent_1 + key_head) * attention_f32_params.v_extent_2 + (start_3 + line)) * attention_f32_params.v_extent_3 + (start_2 + 1)];
             }
             var values_2 = 0.0;
-            if u32(batch) < u32(attention_f32_params.v_extent_0) && u32(key_head) < u32(attention_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_f32_params.v_extent_2) && u32(start_2 + 2) < u32(attention_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.v_extent_2)) & (u32(start_2 + 2) < u32(attention_f32_params.v_extent_3)) {
                 values_2 = attention_f32_v[((batch * attention_f32_params.v_extent_1 + key_head) * attention_f32_params.v_extent_2 + (start_3 + line)) * attention_f32_params.v_extent_3 + (start_2 + 2)];
             }
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_f32_params.v_extent_0) && u32(key_head) < u32(attention_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_f32_params.v_extent_2) && u32(start_2 + 3) < u32(attention_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_f32_params.v_extent_2)) & (u32(start_2 + 3) < u32(attention_f32_params.v_extent_3)) {
                 values_3 = attention_f32_v[((batch * attention_f32_params.v_extent_1 + key_head) * attention_f32_params.v_extent_2 + (start_3 + line)) * attention_f32_params.v_extent_3 + (start_2 + 3)];
             }
             attention_f32_values_staged[(line * 64 + start_2) >> 2u] = vec4<f32>(
@@ -344,16 +344,16 @@ fn attention_f32(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_f32_params.out_extent_0) && u32(head) < u32(attention_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2) && u32(thread_col * 4) < u32(attention_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.out_extent_0)) & (u32(head) < u32(attention_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_f32_params.out_extent_3)) {
             attention_f32_out[((batch * attention_f32_params.out_extent_1 + head) * attention_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_f32_params.out_extent_3 + thread_col * 4] = acc[i * 4] * norm[i];
         }
-        if u32(batch) < u32(attention_f32_params.out_extent_0) && u32(head) < u32(attention_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2) && u32(thread_col * 4 + 1) < u32(attention_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.out_extent_0)) & (u32(head) < u32(attention_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2)) & (u32(thread_col * 4 + 1) < u32(attention_f32_params.out_extent_3)) {
             attention_f32_out[((batch * attention_f32_params.out_extent_1 + head) * attention_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_f32_params.out_extent_3 + (thread_col * 4 + 1)] = acc[i * 4 + 1] * norm[i];
         }
-        if u32(batch) < u32(attention_f32_params.out_extent_0) && u32(head) < u32(attention_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2) && u32(thread_col * 4 + 2) < u32(attention_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.out_extent_0)) & (u32(head) < u32(attention_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2)) & (u32(thread_col * 4 + 2) < u32(attention_f32_params.out_extent_3)) {
             attention_f32_out[((batch * attention_f32_params.out_extent_1 + head) * attention_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_f32_params.out_extent_3 + (thread_col * 4 + 2)] = acc[i * 4 + 2] * norm[i];
         }
-        if u32(batch) < u32(attention_f32_params.out_extent_0) && u32(head) < u32(attention_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2) && u32(thread_col * 4 + 3) < u32(attention_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_f32_params.out_extent_0)) & (u32(head) < u32(attention_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_f32_params.out_extent_2)) & (u32(thread_col * 4 + 3) < u32(attention_f32_params.out_extent_3)) {
             attention_f32_out[((batch * attention_f32_params.out_extent_1 + head) * attention_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_f32_params.out_extent_3 + (thread_col * 4 + 3)] = acc[i * 4 + 3] * norm[i];
         }
     }
@@ -462,7 +462,7 @@ fn attention_f32_wide_rows(
         var queries_1 = 0.0;
         var queries_2 = 0.0;
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_f32_wide_rows_params.q_extent_0) && u32(head) < u32(attention_f32_wide_rows_params.q_extent_1) && u32(first + line) < u32(attention_f32_wide_rows_params.q_extent_2) && u32(start) < u32(attention_f32_wide_rows_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_f32_wide_rows_params.q_extent_0)) & (u32(head) < u32(attention_f32_wide_rows_params.q_extent_1)) & (u32(first + line) < u32(attention_f32_wide_rows_params.q_extent_2)) & (u32(start) < u32(attention_f32_wide_rows_params.q_extent_3)) {  // flash.py:76
             let q_run = attention_f32_wide_rows_q[(((batch * attention_f32_wide_rows_params.q_extent_1 + head) * attention_f32_wide_rows_params.q_extent_2 + (first + line)) * attention_f32_wide_rows_params.q_extent_3 + start) >> 2u];
             queries = q_run.x;
             queries_1 = q_run.y;
@@ -488,7 +488,7 @@ fn attention_f32_wide_rows(
             var k_tile_1 = 0.0;
             var k_tile_2 = 0.0;
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_f32_wide_rows_params.k_extent_0) && u32(key_head) < u32(attention_f32_wide_rows_params.k_extent_1) && u32(start_3 + line) < u32(attention_f32_wide_rows_params.k_extent_2) && u32(start_1) < u32(attention_f32_wide_rows_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_f32_wide_rows_params.k_extent_0)) & (u32(key_head) < u32(attention_f32_wide_rows_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_f32_wide_rows_params.k_extent_2)) & (u32(start_1) < u32(attention_f32_wide_rows_params.k_extent_3)) {  // flash.py:82
                 let k_run = attention_f32_wide_rows_k[(((batch * attention_f32_wide_rows_params.k_extent_1 + key_head) * attention_f32_wide_rows_params.k_extent_2 + (start_3 + line)) * attention_f32_wide_rows_params.k_extent_3 + start_1) >> 2u];
                 k_tile = k_run.x;
                 k_tile_1 = k_run.y;
@@ -587,7 +587,7 @@ fn attention_f32_wide_rows(
             var values_1 = 0.0;
             var values_2 = 0.0;
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_f32_wide_rows_params.v_extent_0) && u32(key_head) < u32(attention_f32_wide_rows_params.v_extent_1) && u32(start_3 + line) < u32(attention_f32_wide_rows_params.v_extent_2) && u32(start_2) < u32(attention_f32_wide_rows_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_f32_wide_rows_params.v_extent_0)) & (u32(key_head) < u32(attention_f32_wide_rows_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_f32_wide_rows_params.v_extent_2)) & (u32(start_2) < u32(attention_f32_wide_rows_params.v_extent_3)) {  // flash.py:93
                 let v_run = attention_f32_wide_rows_v[(((batch * attention_f32_wide_rows_params.v_extent_1 + key_head) * attention_f32_wide_rows_params.v_extent_2 + (start_3 + line)) * attention_f32_wide_rows_params.v_extent_3 + start_2) >> 2u];
                 values = v_run.x;
                 values_1 = v_run.y;
@@ -637,7 +637,7 @@ fn attention_f32_wide_rows(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_f32_wide_rows_params.out_extent_0) && u32(head) < u32(attention_f32_wide_rows_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_f32_wide_rows_params.out_extent_2) && u32(thread_col * 4) < u32(attention_f32_wide_rows_params.out_extent_3) {
+        if (u32(batch) < u32(attention_f32_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_f32_wide_rows_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_f32_wide_rows_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_f32_wide_rows_params.out_extent_3)) {
             attention_f32_wide_rows_out[(((batch * attention_f32_wide_rows_params.out_extent_1 + head) * attention_f32_wide_rows_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_f32_wide_rows_params.out_extent_3 + thread_col * 4) >> 2u] = vec4<f32>(
                 acc[i * 4] * norm[i],
                 acc[i * 4 + 1] * norm[i],
@@ -752,19 +752,19 @@ fn attention_masked_f32(
     for (var part_1 = 0; part_1 < 4; part_1++) {
         let line = part_1 * 4 + thread_row;
         var queries = 0.0;
-        if u32(batch) < u32(attention_masked_f32_params.q_extent_0) && u32(head) < u32(attention_masked_f32_params.q_extent_1) && u32(first + line) < u32(attention_masked_f32_params.q_extent_2) && u32(start) < u32(attention_masked_f32_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_masked_f32_params.q_extent_0)) & (u32(head) < u32(attention_masked_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_masked_f32_params.q_extent_2)) & (u32(start) < u32(attention_masked_f32_params.q_extent_3)) {  // flash.py:76
             queries = attention_masked_f32_q[((batch * attention_masked_f32_params.q_extent_1 + head) * attention_masked_f32_params.q_extent_2 + (first + line)) * attention_masked_f32_params.q_extent_3 + start];
         }
         var queries_1 = 0.0;
-        if u32(batch) < u32(attention_masked_f32_params.q_extent_0) && u32(head) < u32(attention_masked_f32_params.q_extent_1) && u32(first + line) < u32(attention_masked_f32_params.q_extent_2) && u32(start + 1) < u32(attention_masked_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.q_extent_0)) & (u32(head) < u32(attention_masked_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_masked_f32_params.q_extent_2)) & (u32(start + 1) < u32(attention_masked_f32_params.q_extent_3)) {
             queries_1 = attention_masked_f32_q[((batch * attention_masked_f32_params.q_extent_1 + head) * attention_masked_f32_params.q_extent_2 + (first + line)) * attention_masked_f32_params.q_extent_3 + (start + 1)];
         }
         var queries_2 = 0.0;
-        if u32(batch) < u32(attention_masked_f32_params.q_extent_0) && u32(head) < u32(attention_masked_f32_params.q_extent_1) && u32(first + line) < u32(attention_masked_f32_params.q_extent_2) && u32(start + 2) < u32(attention_masked_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.q_extent_0)) & (u32(head) < u32(attention_masked_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_masked_f32_params.q_extent_2)) & (u32(start + 2) < u32(attention_masked_f32_params.q_extent_3)) {
             queries_2 = attention_masked_f32_q[((batch * attention_masked_f32_params.q_extent_1 + head) * attention_masked_f32_params.q_extent_2 + (first + line)) * attention_masked_f32_params.q_extent_3 + (start + 2)];
         }
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_masked_f32_params.q_extent_0) && u32(head) < u32(attention_masked_f32_params.q_extent_1) && u32(first + line) < u32(attention_masked_f32_params.q_extent_2) && u32(start + 3) < u32(attention_masked_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.q_extent_0)) & (u32(head) < u32(attention_masked_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_masked_f32_params.q_extent_2)) & (u32(start + 3) < u32(attention_masked_f32_params.q_extent_3)) {
             queries_3 = attention_masked_f32_q[((batch * attention_masked_f32_params.q_extent_1 + head) * attention_masked_f32_params.q_extent_2 + (first + line)) * attention_masked_f32_params.q_extent_3 + (start + 3)];
         }
         attention_masked_f32_queries_staged[(line * 68 + start) >> 2u] = vec4<f32>(
@@ -785,19 +785,19 @@ fn attention_masked_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var k_tile = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.k_extent_0) && u32(key_head) < u32(attention_masked_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2) && u32(start_1) < u32(attention_masked_f32_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_masked_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2)) & (u32(start_1) < u32(attention_masked_f32_params.k_extent_3)) {  // flash.py:82
                 k_tile = attention_masked_f32_k[((batch * attention_masked_f32_params.k_extent_1 + key_head) * attention_masked_f32_params.k_extent_2 + (start_3 + line)) * attention_masked_f32_params.k_extent_3 + start_1];
             }
             var k_tile_1 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.k_extent_0) && u32(key_head) < u32(attention_masked_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2) && u32(start_1 + 1) < u32(attention_masked_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2)) & (u32(start_1 + 1) < u32(attention_masked_f32_params.k_extent_3)) {
                 k_tile_1 = attention_masked_f32_k[((batch * attention_masked_f32_params.k_extent_1 + key_head) * attention_masked_f32_params.k_extent_2 + (start_3 + line)) * attention_masked_f32_params.k_extent_3 + (start_1 + 1)];
             }
             var k_tile_2 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.k_extent_0) && u32(key_head) < u32(attention_masked_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2) && u32(start_1 + 2) < u32(attention_masked_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2)) & (u32(start_1 + 2) < u32(attention_masked_f32_params.k_extent_3)) {
                 k_tile_2 = attention_masked_f32_k[((batch * attention_masked_f32_params.k_extent_1 + key_head) * attention_masked_f32_params.k_extent_2 + (start_3 + line)) * attention_masked_f32_params.k_extent_3 + (start_1 + 2)];
             }
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.k_extent_0) && u32(key_head) < u32(attention_masked_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2) && u32(start_1 + 3) < u32(attention_masked_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.k_extent_2)) & (u32(start_1 + 3) < u32(attention_masked_f32_params.k_extent_3)) {
                 k_tile_3 = attention_masked_f32_k[((batch * attention_masked_f32_params.k_extent_1 + key_head) * attention_masked_f32_params.k_extent_2 + (start_3 + line)) * attention_masked_f32_params.k_extent_3 + (start_1 + 3)];
             }
             attention_masked_f32_k_staged[(line * 68 + start_1) >> 2u] = vec4<f32>(
@@ -834,7 +834,7 @@ fn attention_masked_f32(
         for (var i = 0; i < 4; i++) {
             let row = min(first + (i * 4 + thread_row), attention_masked_f32_params.mask_extent_2 - 1);  // flash.py:39
             var t_1 = 0.0;
-            if u32(outer_0) < u32(attention_masked_f32_params.mask_extent_0) && u32(outer_1) < u32(attention_masked_f32_params.mask_extent_1) && u32(row) < u32(attention_masked_f32_params.mask_extent_2) && u32(index) < u32(attention_masked_f32_params.mask_extent_3) {  // flash.py:41
+            if (u32(outer_0) < u32(attention_masked_f32_params.mask_extent_0)) & (u32(outer_1) < u32(attention_masked_f32_params.mask_extent_1)) & (u32(row) < u32(attention_masked_f32_params.mask_extent_2)) & (u32(index) < u32(attention_masked_f32_params.mask_extent_3)) {  // flash.py:41
                 t_1 = attention_masked_f32_mask[((outer_0 * attention_masked_f32_params.mask_extent_1 + outer_1) * attention_masked_f32_params.mask_extent_2 + row) * attention_masked_f32_params.mask_extent_3 + index];
             }
             t[i] = t_1;
@@ -902,19 +902,19 @@ fn attention_masked_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var values = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.v_extent_0) && u32(key_head) < u32(attention_masked_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2) && u32(start_2) < u32(attention_masked_f32_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_masked_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2)) & (u32(start_2) < u32(attention_masked_f32_params.v_extent_3)) {  // flash.py:93
                 values = attention_masked_f32_v[((batch * attention_masked_f32_params.v_extent_1 + key_head) * attention_masked_f32_params.v_extent_2 + (start_3 + line)) * attention_masked_f32_params.v_extent_3 + start_2];
             }
             var values_1 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.v_extent_0) && u32(key_head) < u32(attention_masked_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2) && u32(start_2 + 1) < u32(attention_masked_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2)) & (u32(start_2 + 1) < u32(attention_masked_f32_params.v_extent_3)) {
                 values_1 = attention_masked_f32_v[((batch * attention_masked_f32_params.v_extent_1 + key_head) * attention_masked_f32_params.v_extent_2 + (start_3 + line)) * attention_masked_f32_params.v_extent_3 + (start_2 + 1)];
             }
             var values_2 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.v_extent_0) && u32(key_head) < u32(attention_masked_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2) && u32(start_2 + 2) < u32(attention_masked_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2)) & (u32(start_2 + 2) < u32(attention_masked_f32_params.v_extent_3)) {
                 values_2 = attention_masked_f32_v[((batch * attention_masked_f32_params.v_extent_1 + key_head) * attention_masked_f32_params.v_extent_2 + (start_3 + line)) * attention_masked_f32_params.v_extent_3 + (start_2 + 2)];
             }
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_params.v_extent_0) && u32(key_head) < u32(attention_masked_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2) && u32(start_2 + 3) < u32(attention_masked_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_masked_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_masked_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_params.v_extent_2)) & (u32(start_2 + 3) < u32(attention_masked_f32_params.v_extent_3)) {
                 values_3 = attention_masked_f32_v[((batch * attention_masked_f32_params.v_extent_1 + key_head) * attention_masked_f32_params.v_extent_2 + (start_3 + line)) * attention_masked_f32_params.v_extent_3 + (start_2 + 3)];
             }
             attention_masked_f32_values_staged[(line * 64 + start_2) >> 2u] = vec4<f32>(
@@ -960,16 +960,16 @@ fn attention_masked_f32(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_masked_f32_params.out_extent_0) && u32(head) < u32(attention_masked_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2) && u32(thread_col * 4) < u32(attention_masked_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.out_extent_0)) & (u32(head) < u32(attention_masked_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_masked_f32_params.out_extent_3)) {
             attention_masked_f32_out[((batch * attention_masked_f32_params.out_extent_1 + head) * attention_masked_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_masked_f32_params.out_extent_3 + thread_col * 4] = acc[i * 4] * norm[i];
         }
-        if u32(batch) < u32(attention_masked_f32_params.out_extent_0) && u32(head) < u32(attention_masked_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2) && u32(thread_col * 4 + 1) < u32(attention_masked_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.out_extent_0)) & (u32(head) < u32(attention_masked_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2)) & (u32(thread_col * 4 + 1) < u32(attention_masked_f32_params.out_extent_3)) {
             attention_masked_f32_out[((batch * attention_masked_f32_params.out_extent_1 + head) * attention_masked_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_masked_f32_params.out_extent_3 + (thread_col * 4 + 1)] = acc[i * 4 + 1] * norm[i];
         }
-        if u32(batch) < u32(attention_masked_f32_params.out_extent_0) && u32(head) < u32(attention_masked_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2) && u32(thread_col * 4 + 2) < u32(attention_masked_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.out_extent_0)) & (u32(head) < u32(attention_masked_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2)) & (u32(thread_col * 4 + 2) < u32(attention_masked_f32_params.out_extent_3)) {
             attention_masked_f32_out[((batch * attention_masked_f32_params.out_extent_1 + head) * attention_masked_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_masked_f32_params.out_extent_3 + (thread_col * 4 + 2)] = acc[i * 4 + 2] * norm[i];
         }
-        if u32(batch) < u32(attention_masked_f32_params.out_extent_0) && u32(head) < u32(attention_masked_f32_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2) && u32(thread_col * 4 + 3) < u32(attention_masked_f32_params.out_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_params.out_extent_0)) & (u32(head) < u32(attention_masked_f32_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_params.out_extent_2)) & (u32(thread_col * 4 + 3) < u32(attention_masked_f32_params.out_extent_3)) {
             attention_masked_f32_out[((batch * attention_masked_f32_params.out_extent_1 + head) * attention_masked_f32_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_masked_f32_params.out_extent_3 + (thread_col * 4 + 3)] = acc[i * 4 + 3] * norm[i];
         }
     }
@@ -1083,7 +1083,7 @@ fn attention_masked_f32_wide_rows(
         var queries_1 = 0.0;
         var queries_2 = 0.0;
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_masked_f32_wide_rows_params.q_extent_0) && u32(head) < u32(attention_masked_f32_wide_rows_params.q_extent_1) && u32(first + line) < u32(attention_masked_f32_wide_rows_params.q_extent_2) && u32(start) < u32(attention_masked_f32_wide_rows_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_masked_f32_wide_rows_params.q_extent_0)) & (u32(head) < u32(attention_masked_f32_wide_rows_params.q_extent_1)) & (u32(first + line) < u32(attention_masked_f32_wide_rows_params.q_extent_2)) & (u32(start) < u32(attention_masked_f32_wide_rows_params.q_extent_3)) {  // flash.py:76
             let q_run = attention_masked_f32_wide_rows_q[(((batch * attention_masked_f32_wide_rows_params.q_extent_1 + head) * attention_masked_f32_wide_rows_params.q_extent_2 + (first + line)) * attention_masked_f32_wide_rows_params.q_extent_3 + start) >> 2u];
             queries = q_run.x;
             queries_1 = q_run.y;
@@ -1111,7 +1111,7 @@ fn attention_masked_f32_wide_rows(
             var k_tile_1 = 0.0;
             var k_tile_2 = 0.0;
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_wide_rows_params.k_extent_0) && u32(key_head) < u32(attention_masked_f32_wide_rows_params.k_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_wide_rows_params.k_extent_2) && u32(start_1) < u32(attention_masked_f32_wide_rows_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_masked_f32_wide_rows_params.k_extent_0)) & (u32(key_head) < u32(attention_masked_f32_wide_rows_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_wide_rows_params.k_extent_2)) & (u32(start_1) < u32(attention_masked_f32_wide_rows_params.k_extent_3)) {  // flash.py:82
                 let k_run = attention_masked_f32_wide_rows_k[(((batch * attention_masked_f32_wide_rows_params.k_extent_1 + key_head) * attention_masked_f32_wide_rows_params.k_extent_2 + (start_3 + line)) * attention_masked_f32_wide_rows_params.k_extent_3 + start_1) >> 2u];
                 k_tile = k_run.x;
                 k_tile_1 = k_run.y;
@@ -1152,7 +1152,7 @@ fn attention_masked_f32_wide_rows(
         for (var i = 0; i < 4; i++) {
             let row = min(first + (i * 4 + thread_row), attention_masked_f32_wide_rows_params.mask_extent_2 - 1);  // flash.py:39
             var t_1 = 0.0;
-            if u32(outer_0) < u32(attention_masked_f32_wide_rows_params.mask_extent_0) && u32(outer_1) < u32(attention_masked_f32_wide_rows_params.mask_extent_1) && u32(row) < u32(attention_masked_f32_wide_rows_params.mask_extent_2) && u32(index) < u32(attention_masked_f32_wide_rows_params.mask_extent_3) {  // flash.py:41
+            if (u32(outer_0) < u32(attention_masked_f32_wide_rows_params.mask_extent_0)) & (u32(outer_1) < u32(attention_masked_f32_wide_rows_params.mask_extent_1)) & (u32(row) < u32(attention_masked_f32_wide_rows_params.mask_extent_2)) & (u32(index) < u32(attention_masked_f32_wide_rows_params.mask_extent_3)) {  // flash.py:41
                 t_1 = attention_masked_f32_wide_rows_mask[((outer_0 * attention_masked_f32_wide_rows_params.mask_extent_1 + outer_1) * attention_masked_f32_wide_rows_params.mask_extent_2 + row) * attention_masked_f32_wide_rows_params.mask_extent_3 + index];
             }
             t[i] = t_1;
@@ -1223,7 +1223,7 @@ fn attention_masked_f32_wide_rows(
             var values_1 = 0.0;
             var values_2 = 0.0;
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_masked_f32_wide_rows_params.v_extent_0) && u32(key_head) < u32(attention_masked_f32_wide_rows_params.v_extent_1) && u32(start_3 + line) < u32(attention_masked_f32_wide_rows_params.v_extent_2) && u32(start_2) < u32(attention_masked_f32_wide_rows_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_masked_f32_wide_rows_params.v_extent_0)) & (u32(key_head) < u32(attention_masked_f32_wide_rows_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_masked_f32_wide_rows_params.v_extent_2)) & (u32(start_2) < u32(attention_masked_f32_wide_rows_params.v_extent_3)) {  // flash.py:93
                 let v_run = attention_masked_f32_wide_rows_v[(((batch * attention_masked_f32_wide_rows_params.v_extent_1 + key_head) * attention_masked_f32_wide_rows_params.v_extent_2 + (start_3 + line)) * attention_masked_f32_wide_rows_params.v_extent_3 + start_2) >> 2u];
                 values = v_run.x;
                 values_1 = v_run.y;
@@ -1273,7 +1273,7 @@ fn attention_masked_f32_wide_rows(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_masked_f32_wide_rows_params.out_extent_0) && u32(head) < u32(attention_masked_f32_wide_rows_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_wide_rows_params.out_extent_2) && u32(thread_col * 4) < u32(attention_masked_f32_wide_rows_params.out_extent_3) {
+        if (u32(batch) < u32(attention_masked_f32_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_masked_f32_wide_rows_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_masked_f32_wide_rows_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_masked_f32_wide_rows_params.out_extent_3)) {
             attention_masked_f32_wide_rows_out[(((batch * attention_masked_f32_wide_rows_params.out_extent_1 + head) * attention_masked_f32_wide_rows_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_masked_f32_wide_rows_params.out_extent_3 + thread_col * 4) >> 2u] = vec4<f32>(
                 acc[i * 4] * norm[i],
                 acc[i * 4 + 1] * norm[i],
@@ -1384,19 +1384,19 @@ fn attention_causal_f16(
     for (var part_1 = 0; part_1 < 4; part_1++) {
         let line = part_1 * 4 + thread_row;
         var queries = 0.0;
-        if u32(batch) < u32(attention_causal_f16_params.q_extent_0) && u32(head) < u32(attention_causal_f16_params.q_extent_1) && u32(first + line) < u32(attention_causal_f16_params.q_extent_2) && u32(start) < u32(attention_causal_f16_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_causal_f16_params.q_extent_0)) & (u32(head) < u32(attention_causal_f16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_f16_params.q_extent_2)) & (u32(start) < u32(attention_causal_f16_params.q_extent_3)) {  // flash.py:76
             queries = unpack2x16float(attention_causal_f16_q[(((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + start) >> 1u] >> u32(((((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + start) & 1) * 16)).x;
         }
         var queries_1 = 0.0;
-        if u32(batch) < u32(attention_causal_f16_params.q_extent_0) && u32(head) < u32(attention_causal_f16_params.q_extent_1) && u32(first + line) < u32(attention_causal_f16_params.q_extent_2) && u32(start + 1) < u32(attention_causal_f16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.q_extent_0)) & (u32(head) < u32(attention_causal_f16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_f16_params.q_extent_2)) & (u32(start + 1) < u32(attention_causal_f16_params.q_extent_3)) {
             queries_1 = unpack2x16float(attention_causal_f16_q[(((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 1)) >> 1u] >> u32(((((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 1)) & 1) * 16)).x;
         }
         var queries_2 = 0.0;
-        if u32(batch) < u32(attention_causal_f16_params.q_extent_0) && u32(head) < u32(attention_causal_f16_params.q_extent_1) && u32(first + line) < u32(attention_causal_f16_params.q_extent_2) && u32(start + 2) < u32(attention_causal_f16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.q_extent_0)) & (u32(head) < u32(attention_causal_f16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_f16_params.q_extent_2)) & (u32(start + 2) < u32(attention_causal_f16_params.q_extent_3)) {
             queries_2 = unpack2x16float(attention_causal_f16_q[(((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 2)) >> 1u] >> u32(((((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 2)) & 1) * 16)).x;
         }
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_causal_f16_params.q_extent_0) && u32(head) < u32(attention_causal_f16_params.q_extent_1) && u32(first + line) < u32(attention_causal_f16_params.q_extent_2) && u32(start + 3) < u32(attention_causal_f16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.q_extent_0)) & (u32(head) < u32(attention_causal_f16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_f16_params.q_extent_2)) & (u32(start + 3) < u32(attention_causal_f16_params.q_extent_3)) {
             queries_3 = unpack2x16float(attention_causal_f16_q[(((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 3)) >> 1u] >> u32(((((batch * attention_causal_f16_params.q_extent_1 + head) * attention_causal_f16_params.q_extent_2 + (first + line)) * attention_causal_f16_params.q_extent_3 + (start + 3)) & 1) * 16)).x;
         }
         attention_causal_f16_queries_staged[(line * 68 + start) >> 2u] = vec4<f32>(
@@ -1415,19 +1415,19 @@ fn attention_causal_f16(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var k_tile = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.k_extent_0) && u32(key_head) < u32(attention_causal_f16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2) && u32(start_1) < u32(attention_causal_f16_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_causal_f16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2)) & (u32(start_1) < u32(attention_causal_f16_params.k_extent_3)) {  // flash.py:82
                 k_tile = unpack2x16float(attention_causal_f16_k[(((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + start_1) >> 1u] >> u32(((((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + start_1) & 1) * 16)).x;
             }
             var k_tile_1 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.k_extent_0) && u32(key_head) < u32(attention_causal_f16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2) && u32(start_1 + 1) < u32(attention_causal_f16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2)) & (u32(start_1 + 1) < u32(attention_causal_f16_params.k_extent_3)) {
                 k_tile_1 = unpack2x16float(attention_causal_f16_k[(((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 1)) >> 1u] >> u32(((((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 1)) & 1) * 16)).x;
             }
             var k_tile_2 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.k_extent_0) && u32(key_head) < u32(attention_causal_f16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2) && u32(start_1 + 2) < u32(attention_causal_f16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2)) & (u32(start_1 + 2) < u32(attention_causal_f16_params.k_extent_3)) {
                 k_tile_2 = unpack2x16float(attention_causal_f16_k[(((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 2)) >> 1u] >> u32(((((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 2)) & 1) * 16)).x;
             }
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.k_extent_0) && u32(key_head) < u32(attention_causal_f16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2) && u32(start_1 + 3) < u32(attention_causal_f16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.k_extent_2)) & (u32(start_1 + 3) < u32(attention_causal_f16_params.k_extent_3)) {
                 k_tile_3 = unpack2x16float(attention_causal_f16_k[(((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 3)) >> 1u] >> u32(((((batch * attention_causal_f16_params.k_extent_1 + key_head) * attention_causal_f16_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_params.k_extent_3 + (start_1 + 3)) & 1) * 16)).x;
             }
             attention_causal_f16_k_staged[(line * 68 + start_1) >> 2u] = vec4<f32>(
@@ -1522,19 +1522,19 @@ fn attention_causal_f16(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var values = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.v_extent_0) && u32(key_head) < u32(attention_causal_f16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2) && u32(start_2) < u32(attention_causal_f16_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_causal_f16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2)) & (u32(start_2) < u32(attention_causal_f16_params.v_extent_3)) {  // flash.py:93
                 values = unpack2x16float(attention_causal_f16_v[(((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + start_2) >> 1u] >> u32(((((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + start_2) & 1) * 16)).x;
             }
             var values_1 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.v_extent_0) && u32(key_head) < u32(attention_causal_f16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2) && u32(start_2 + 1) < u32(attention_causal_f16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2)) & (u32(start_2 + 1) < u32(attention_causal_f16_params.v_extent_3)) {
                 values_1 = unpack2x16float(attention_causal_f16_v[(((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 1)) >> 1u] >> u32(((((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 1)) & 1) * 16)).x;
             }
             var values_2 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.v_extent_0) && u32(key_head) < u32(attention_causal_f16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2) && u32(start_2 + 2) < u32(attention_causal_f16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2)) & (u32(start_2 + 2) < u32(attention_causal_f16_params.v_extent_3)) {
                 values_2 = unpack2x16float(attention_causal_f16_v[(((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 2)) >> 1u] >> u32(((((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 2)) & 1) * 16)).x;
             }
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_params.v_extent_0) && u32(key_head) < u32(attention_causal_f16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2) && u32(start_2 + 3) < u32(attention_causal_f16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_f16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_f16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_params.v_extent_2)) & (u32(start_2 + 3) < u32(attention_causal_f16_params.v_extent_3)) {
                 values_3 = unpack2x16float(attention_causal_f16_v[(((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 3)) >> 1u] >> u32(((((batch * attention_causal_f16_params.v_extent_1 + key_head) * attention_causal_f16_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_params.v_extent_3 + (start_2 + 3)) & 1) * 16)).x;
             }
             attention_causal_f16_values_staged[(line * 64 + start_2) >> 2u] = vec4<f32>(
@@ -1580,28 +1580,28 @@ fn attention_causal_f16(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_causal_f16_params.out_extent_0) && u32(head) < u32(attention_causal_f16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2) && u32(thread_col * 4) < u32(attention_causal_f16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.out_extent_0)) & (u32(head) < u32(attention_causal_f16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_causal_f16_params.out_extent_3)) {
             let at = ((batch * attention_causal_f16_params.out_extent_1 + head) * attention_causal_f16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_f16_params.out_extent_3 + thread_col * 4;
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc[i * 4] * norm[i]) << shift;
             atomicAnd(&attention_causal_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_f16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_f16_params.out_extent_0) && u32(head) < u32(attention_causal_f16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2) && u32(thread_col * 4 + 1) < u32(attention_causal_f16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.out_extent_0)) & (u32(head) < u32(attention_causal_f16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2)) & (u32(thread_col * 4 + 1) < u32(attention_causal_f16_params.out_extent_3)) {
             let at = ((batch * attention_causal_f16_params.out_extent_1 + head) * attention_causal_f16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_f16_params.out_extent_3 + (thread_col * 4 + 1);
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc[i * 4 + 1] * norm[i]) << shift;
             atomicAnd(&attention_causal_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_f16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_f16_params.out_extent_0) && u32(head) < u32(attention_causal_f16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2) && u32(thread_col * 4 + 2) < u32(attention_causal_f16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.out_extent_0)) & (u32(head) < u32(attention_causal_f16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2)) & (u32(thread_col * 4 + 2) < u32(attention_causal_f16_params.out_extent_3)) {
             let at = ((batch * attention_causal_f16_params.out_extent_1 + head) * attention_causal_f16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_f16_params.out_extent_3 + (thread_col * 4 + 2);
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc[i * 4 + 2] * norm[i]) << shift;
             atomicAnd(&attention_causal_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_f16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_f16_params.out_extent_0) && u32(head) < u32(attention_causal_f16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2) && u32(thread_col * 4 + 3) < u32(attention_causal_f16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_params.out_extent_0)) & (u32(head) < u32(attention_causal_f16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_params.out_extent_2)) & (u32(thread_col * 4 + 3) < u32(attention_causal_f16_params.out_extent_3)) {
             let at = ((batch * attention_causal_f16_params.out_extent_1 + head) * attention_causal_f16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_f16_params.out_extent_3 + (thread_col * 4 + 3);
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc[i * 4 + 3] * norm[i]) << shift;
@@ -1715,7 +1715,7 @@ fn attention_causal_f16_wide_rows(
         var queries_1 = 0.0;
         var queries_2 = 0.0;
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_causal_f16_wide_rows_params.q_extent_0) && u32(head) < u32(attention_causal_f16_wide_rows_params.q_extent_1) && u32(first + line) < u32(attention_causal_f16_wide_rows_params.q_extent_2) && u32(start) < u32(attention_causal_f16_wide_rows_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_causal_f16_wide_rows_params.q_extent_0)) & (u32(head) < u32(attention_causal_f16_wide_rows_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_f16_wide_rows_params.q_extent_2)) & (u32(start) < u32(attention_causal_f16_wide_rows_params.q_extent_3)) {  // flash.py:76
             let q_run = attention_causal_f16_wide_rows_q[(((batch * attention_causal_f16_wide_rows_params.q_extent_1 + head) * attention_causal_f16_wide_rows_params.q_extent_2 + (first + line)) * attention_causal_f16_wide_rows_params.q_extent_3 + start) >> 2u];
             queries = unpack2x16float(q_run.x).x;
             queries_1 = unpack2x16float(q_run.x >> 16u).x;
@@ -1741,7 +1741,7 @@ fn attention_causal_f16_wide_rows(
             var k_tile_1 = 0.0;
             var k_tile_2 = 0.0;
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_wide_rows_params.k_extent_0) && u32(key_head) < u32(attention_causal_f16_wide_rows_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_wide_rows_params.k_extent_2) && u32(start_1) < u32(attention_causal_f16_wide_rows_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_causal_f16_wide_rows_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_f16_wide_rows_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_wide_rows_params.k_extent_2)) & (u32(start_1) < u32(attention_causal_f16_wide_rows_params.k_extent_3)) {  // flash.py:82
                 let k_run = attention_causal_f16_wide_rows_k[(((batch * attention_causal_f16_wide_rows_params.k_extent_1 + key_head) * attention_causal_f16_wide_rows_params.k_extent_2 + (start_3 + line)) * attention_causal_f16_wide_rows_params.k_extent_3 + start_1) >> 2u];
                 k_tile = unpack2x16float(k_run.x).x;
                 k_tile_1 = unpack2x16float(k_run.x >> 16u).x;
@@ -1843,7 +1843,7 @@ fn attention_causal_f16_wide_rows(
             var values_1 = 0.0;
             var values_2 = 0.0;
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_causal_f16_wide_rows_params.v_extent_0) && u32(key_head) < u32(attention_causal_f16_wide_rows_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_f16_wide_rows_params.v_extent_2) && u32(start_2) < u32(attention_causal_f16_wide_rows_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_causal_f16_wide_rows_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_f16_wide_rows_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_f16_wide_rows_params.v_extent_2)) & (u32(start_2) < u32(attention_causal_f16_wide_rows_params.v_extent_3)) {  // flash.py:93
                 let v_run = attention_causal_f16_wide_rows_v[(((batch * attention_causal_f16_wide_rows_params.v_extent_1 + key_head) * attention_causal_f16_wide_rows_params.v_extent_2 + (start_3 + line)) * attention_causal_f16_wide_rows_params.v_extent_3 + start_2) >> 2u];
                 values = unpack2x16float(v_run.x).x;
                 values_1 = unpack2x16float(v_run.x >> 16u).x;
@@ -1893,7 +1893,7 @@ fn attention_causal_f16_wide_rows(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_causal_f16_wide_rows_params.out_extent_0) && u32(head) < u32(attention_causal_f16_wide_rows_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_wide_rows_params.out_extent_2) && u32(thread_col * 4) < u32(attention_causal_f16_wide_rows_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_f16_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_causal_f16_wide_rows_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_f16_wide_rows_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_causal_f16_wide_rows_params.out_extent_3)) {
             attention_causal_f16_wide_rows_out[(((batch * attention_causal_f16_wide_rows_params.out_extent_1 + head) * attention_causal_f16_wide_rows_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_f16_wide_rows_params.out_extent_3 + thread_col * 4) >> 2u] = vec2<u32>(
                 (encode_f16_f32(acc[i * 4] * norm[i]) | (encode_f16_f32(acc[i * 4 + 1] * norm[i]) << 16u)),
                 encode_f16_f32(acc[i * 4 + 2] * norm[i]) | (encode_f16_f32(acc[i * 4 + 3] * norm[i]) << 16u)
@@ -2002,19 +2002,19 @@ fn attention_causal_bf16(
     for (var part_1 = 0; part_1 < 4; part_1++) {
         let line = part_1 * 4 + thread_row;
         var queries = 0.0;
-        if u32(batch) < u32(attention_causal_bf16_params.q_extent_0) && u32(head) < u32(attention_causal_bf16_params.q_extent_1) && u32(first + line) < u32(attention_causal_bf16_params.q_extent_2) && u32(start) < u32(attention_causal_bf16_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_causal_bf16_params.q_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_bf16_params.q_extent_2)) & (u32(start) < u32(attention_causal_bf16_params.q_extent_3)) {  // flash.py:76
             queries = decode_bf16_f32(attention_causal_bf16_q[(((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + start) >> 1u] >> u32(((((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + start) & 1) * 16));
         }
         var queries_1 = 0.0;
-        if u32(batch) < u32(attention_causal_bf16_params.q_extent_0) && u32(head) < u32(attention_causal_bf16_params.q_extent_1) && u32(first + line) < u32(attention_causal_bf16_params.q_extent_2) && u32(start + 1) < u32(attention_causal_bf16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.q_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_bf16_params.q_extent_2)) & (u32(start + 1) < u32(attention_causal_bf16_params.q_extent_3)) {
             queries_1 = decode_bf16_f32(attention_causal_bf16_q[(((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 1)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 1)) & 1) * 16));
         }
         var queries_2 = 0.0;
-        if u32(batch) < u32(attention_causal_bf16_params.q_extent_0) && u32(head) < u32(attention_causal_bf16_params.q_extent_1) && u32(first + line) < u32(attention_causal_bf16_params.q_extent_2) && u32(start + 2) < u32(attention_causal_bf16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.q_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_bf16_params.q_extent_2)) & (u32(start + 2) < u32(attention_causal_bf16_params.q_extent_3)) {
             queries_2 = decode_bf16_f32(attention_causal_bf16_q[(((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 2)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 2)) & 1) * 16));
         }
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_causal_bf16_params.q_extent_0) && u32(head) < u32(attention_causal_bf16_params.q_extent_1) && u32(first + line) < u32(attention_causal_bf16_params.q_extent_2) && u32(start + 3) < u32(attention_causal_bf16_params.q_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.q_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_bf16_params.q_extent_2)) & (u32(start + 3) < u32(attention_causal_bf16_params.q_extent_3)) {
             queries_3 = decode_bf16_f32(attention_causal_bf16_q[(((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 3)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.q_extent_1 + head) * attention_causal_bf16_params.q_extent_2 + (first + line)) * attention_causal_bf16_params.q_extent_3 + (start + 3)) & 1) * 16));
         }
         attention_causal_bf16_queries_staged[(line * 68 + start) >> 2u] = vec4<f32>(
@@ -2033,19 +2033,19 @@ fn attention_causal_bf16(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var k_tile = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.k_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2) && u32(start_1) < u32(attention_causal_bf16_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_causal_bf16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2)) & (u32(start_1) < u32(attention_causal_bf16_params.k_extent_3)) {  // flash.py:82
                 k_tile = decode_bf16_f32(attention_causal_bf16_k[(((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + start_1) >> 1u] >> u32(((((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + start_1) & 1) * 16));
             }
             var k_tile_1 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.k_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2) && u32(start_1 + 1) < u32(attention_causal_bf16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2)) & (u32(start_1 + 1) < u32(attention_causal_bf16_params.k_extent_3)) {
                 k_tile_1 = decode_bf16_f32(attention_causal_bf16_k[(((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 1)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 1)) & 1) * 16));
             }
             var k_tile_2 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.k_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2) && u32(start_1 + 2) < u32(attention_causal_bf16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2)) & (u32(start_1 + 2) < u32(attention_causal_bf16_params.k_extent_3)) {
                 k_tile_2 = decode_bf16_f32(attention_causal_bf16_k[(((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 2)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 2)) & 1) * 16));
             }
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.k_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2) && u32(start_1 + 3) < u32(attention_causal_bf16_params.k_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.k_extent_2)) & (u32(start_1 + 3) < u32(attention_causal_bf16_params.k_extent_3)) {
                 k_tile_3 = decode_bf16_f32(attention_causal_bf16_k[(((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 3)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.k_extent_1 + key_head) * attention_causal_bf16_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_params.k_extent_3 + (start_1 + 3)) & 1) * 16));
             }
             attention_causal_bf16_k_staged[(line * 68 + start_1) >> 2u] = vec4<f32>(
@@ -2140,19 +2140,19 @@ fn attention_causal_bf16(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var values = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.v_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2) && u32(start_2) < u32(attention_causal_bf16_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_causal_bf16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2)) & (u32(start_2) < u32(attention_causal_bf16_params.v_extent_3)) {  // flash.py:93
                 values = decode_bf16_f32(attention_causal_bf16_v[(((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + start_2) >> 1u] >> u32(((((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + start_2) & 1) * 16));
             }
             var values_1 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.v_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2) && u32(start_2 + 1) < u32(attention_causal_bf16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2)) & (u32(start_2 + 1) < u32(attention_causal_bf16_params.v_extent_3)) {
                 values_1 = decode_bf16_f32(attention_causal_bf16_v[(((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 1)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 1)) & 1) * 16));
             }
             var values_2 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.v_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2) && u32(start_2 + 2) < u32(attention_causal_bf16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2)) & (u32(start_2 + 2) < u32(attention_causal_bf16_params.v_extent_3)) {
                 values_2 = decode_bf16_f32(attention_causal_bf16_v[(((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 2)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 2)) & 1) * 16));
             }
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_params.v_extent_0) && u32(key_head) < u32(attention_causal_bf16_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2) && u32(start_2 + 3) < u32(attention_causal_bf16_params.v_extent_3) {
+            if (u32(batch) < u32(attention_causal_bf16_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_params.v_extent_2)) & (u32(start_2 + 3) < u32(attention_causal_bf16_params.v_extent_3)) {
                 values_3 = decode_bf16_f32(attention_causal_bf16_v[(((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 3)) >> 1u] >> u32(((((batch * attention_causal_bf16_params.v_extent_1 + key_head) * attention_causal_bf16_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_params.v_extent_3 + (start_2 + 3)) & 1) * 16));
             }
             attention_causal_bf16_values_staged[(line * 64 + start_2) >> 2u] = vec4<f32>(
@@ -2198,28 +2198,28 @@ fn attention_causal_bf16(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_causal_bf16_params.out_extent_0) && u32(head) < u32(attention_causal_bf16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2) && u32(thread_col * 4) < u32(attention_causal_bf16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.out_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_causal_bf16_params.out_extent_3)) {
             let at = ((batch * attention_causal_bf16_params.out_extent_1 + head) * attention_causal_bf16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_bf16_params.out_extent_3 + thread_col * 4;
             let shift = u32((at & 1) * 16);
             let bits = encode_bf16_f32(acc[i * 4] * norm[i]) << shift;
             atomicAnd(&attention_causal_bf16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_bf16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_bf16_params.out_extent_0) && u32(head) < u32(attention_causal_bf16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2) && u32(thread_col * 4 + 1) < u32(attention_causal_bf16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.out_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2)) & (u32(thread_col * 4 + 1) < u32(attention_causal_bf16_params.out_extent_3)) {
             let at = ((batch * attention_causal_bf16_params.out_extent_1 + head) * attention_causal_bf16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_bf16_params.out_extent_3 + (thread_col * 4 + 1);
             let shift = u32((at & 1) * 16);
             let bits = encode_bf16_f32(acc[i * 4 + 1] * norm[i]) << shift;
             atomicAnd(&attention_causal_bf16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_bf16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_bf16_params.out_extent_0) && u32(head) < u32(attention_causal_bf16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2) && u32(thread_col * 4 + 2) < u32(attention_causal_bf16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.out_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2)) & (u32(thread_col * 4 + 2) < u32(attention_causal_bf16_params.out_extent_3)) {
             let at = ((batch * attention_causal_bf16_params.out_extent_1 + head) * attention_causal_bf16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_bf16_params.out_extent_3 + (thread_col * 4 + 2);
             let shift = u32((at & 1) * 16);
             let bits = encode_bf16_f32(acc[i * 4 + 2] * norm[i]) << shift;
             atomicAnd(&attention_causal_bf16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&attention_causal_bf16_out[at >> 1u], bits);
         }
-        if u32(batch) < u32(attention_causal_bf16_params.out_extent_0) && u32(head) < u32(attention_causal_bf16_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2) && u32(thread_col * 4 + 3) < u32(attention_causal_bf16_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_params.out_extent_0)) & (u32(head) < u32(attention_causal_bf16_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_params.out_extent_2)) & (u32(thread_col * 4 + 3) < u32(attention_causal_bf16_params.out_extent_3)) {
             let at = ((batch * attention_causal_bf16_params.out_extent_1 + head) * attention_causal_bf16_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_bf16_params.out_extent_3 + (thread_col * 4 + 3);
             let shift = u32((at & 1) * 16);
             let bits = encode_bf16_f32(acc[i * 4 + 3] * norm[i]) << shift;
@@ -2333,7 +2333,7 @@ fn attention_causal_bf16_wide_rows(
         var queries_1 = 0.0;
         var queries_2 = 0.0;
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_causal_bf16_wide_rows_params.q_extent_0) && u32(head) < u32(attention_causal_bf16_wide_rows_params.q_extent_1) && u32(first + line) < u32(attention_causal_bf16_wide_rows_params.q_extent_2) && u32(start) < u32(attention_causal_bf16_wide_rows_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_causal_bf16_wide_rows_params.q_extent_0)) & (u32(head) < u32(attention_causal_bf16_wide_rows_params.q_extent_1)) & (u32(first + line) < u32(attention_causal_bf16_wide_rows_params.q_extent_2)) & (u32(start) < u32(attention_causal_bf16_wide_rows_params.q_extent_3)) {  // flash.py:76
             let q_run = attention_causal_bf16_wide_rows_q[(((batch * attention_causal_bf16_wide_rows_params.q_extent_1 + head) * attention_causal_bf16_wide_rows_params.q_extent_2 + (first + line)) * attention_causal_bf16_wide_rows_params.q_extent_3 + start) >> 2u];
             queries = decode_bf16_f32(q_run.x);
             queries_1 = decode_bf16_f32(q_run.x >> 16u);
@@ -2359,7 +2359,7 @@ fn attention_causal_bf16_wide_rows(
             var k_tile_1 = 0.0;
             var k_tile_2 = 0.0;
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_wide_rows_params.k_extent_0) && u32(key_head) < u32(attention_causal_bf16_wide_rows_params.k_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_wide_rows_params.k_extent_2) && u32(start_1) < u32(attention_causal_bf16_wide_rows_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_causal_bf16_wide_rows_params.k_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_wide_rows_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_wide_rows_params.k_extent_2)) & (u32(start_1) < u32(attention_causal_bf16_wide_rows_params.k_extent_3)) {  // flash.py:82
                 let k_run = attention_causal_bf16_wide_rows_k[(((batch * attention_causal_bf16_wide_rows_params.k_extent_1 + key_head) * attention_causal_bf16_wide_rows_params.k_extent_2 + (start_3 + line)) * attention_causal_bf16_wide_rows_params.k_extent_3 + start_1) >> 2u];
                 k_tile = decode_bf16_f32(k_run.x);
                 k_tile_1 = decode_bf16_f32(k_run.x >> 16u);
@@ -2461,7 +2461,7 @@ fn attention_causal_bf16_wide_rows(
             var values_1 = 0.0;
             var values_2 = 0.0;
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_causal_bf16_wide_rows_params.v_extent_0) && u32(key_head) < u32(attention_causal_bf16_wide_rows_params.v_extent_1) && u32(start_3 + line) < u32(attention_causal_bf16_wide_rows_params.v_extent_2) && u32(start_2) < u32(attention_causal_bf16_wide_rows_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_causal_bf16_wide_rows_params.v_extent_0)) & (u32(key_head) < u32(attention_causal_bf16_wide_rows_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_causal_bf16_wide_rows_params.v_extent_2)) & (u32(start_2) < u32(attention_causal_bf16_wide_rows_params.v_extent_3)) {  // flash.py:93
                 let v_run = attention_causal_bf16_wide_rows_v[(((batch * attention_causal_bf16_wide_rows_params.v_extent_1 + key_head) * attention_causal_bf16_wide_rows_params.v_extent_2 + (start_3 + line)) * attention_causal_bf16_wide_rows_params.v_extent_3 + start_2) >> 2u];
                 values = decode_bf16_f32(v_run.x);
                 values_1 = decode_bf16_f32(v_run.x >> 16u);
@@ -2511,7 +2511,7 @@ fn attention_causal_bf16_wide_rows(
         norm[i] = norm_1;
     }
     for (var i = 0; i < 4; i++) {  // flash.py:102
-        if u32(batch) < u32(attention_causal_bf16_wide_rows_params.out_extent_0) && u32(head) < u32(attention_causal_bf16_wide_rows_params.out_extent_1) && u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_wide_rows_params.out_extent_2) && u32(thread_col * 4) < u32(attention_causal_bf16_wide_rows_params.out_extent_3) {
+        if (u32(batch) < u32(attention_causal_bf16_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_causal_bf16_wide_rows_params.out_extent_1)) & (u32(first + (i * 4 + thread_row)) < u32(attention_causal_bf16_wide_rows_params.out_extent_2)) & (u32(thread_col * 4) < u32(attention_causal_bf16_wide_rows_params.out_extent_3)) {
             attention_causal_bf16_wide_rows_out[(((batch * attention_causal_bf16_wide_rows_params.out_extent_1 + head) * attention_causal_bf16_wide_rows_params.out_extent_2 + (first + (i * 4 + thread_row))) * attention_causal_bf16_wide_rows_params.out_extent_3 + thread_col * 4) >> 2u] = vec2<u32>(
                 (encode_bf16_f32(acc[i * 4] * norm[i]) | (encode_bf16_f32(acc[i * 4 + 1] * norm[i]) << 16u)),
                 encode_bf16_f32(acc[i * 4 + 2] * norm[i]) | (encode_bf16_f32(acc[i * 4 + 3] * norm[i]) << 16u)
@@ -2621,19 +2621,19 @@ fn attention_split_f32(
     for (var part_1 = 0; part_1 < 4; part_1++) {
         let line = part_1 * 4 + thread_row;
         var queries = 0.0;
-        if u32(batch) < u32(attention_split_f32_params.q_extent_0) && u32(head) < u32(attention_split_f32_params.q_extent_1) && u32(first + line) < u32(attention_split_f32_params.q_extent_2) && u32(start) < u32(attention_split_f32_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_split_f32_params.q_extent_0)) & (u32(head) < u32(attention_split_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_split_f32_params.q_extent_2)) & (u32(start) < u32(attention_split_f32_params.q_extent_3)) {  // flash.py:76
             queries = attention_split_f32_q[((batch * attention_split_f32_params.q_extent_1 + head) * attention_split_f32_params.q_extent_2 + (first + line)) * attention_split_f32_params.q_extent_3 + start];
         }
         var queries_1 = 0.0;
-        if u32(batch) < u32(attention_split_f32_params.q_extent_0) && u32(head) < u32(attention_split_f32_params.q_extent_1) && u32(first + line) < u32(attention_split_f32_params.q_extent_2) && u32(start + 1) < u32(attention_split_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_split_f32_params.q_extent_0)) & (u32(head) < u32(attention_split_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_split_f32_params.q_extent_2)) & (u32(start + 1) < u32(attention_split_f32_params.q_extent_3)) {
             queries_1 = attention_split_f32_q[((batch * attention_split_f32_params.q_extent_1 + head) * attention_split_f32_params.q_extent_2 + (first + line)) * attention_split_f32_params.q_extent_3 + (start + 1)];
         }
         var queries_2 = 0.0;
-        if u32(batch) < u32(attention_split_f32_params.q_extent_0) && u32(head) < u32(attention_split_f32_params.q_extent_1) && u32(first + line) < u32(attention_split_f32_params.q_extent_2) && u32(start + 2) < u32(attention_split_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_split_f32_params.q_extent_0)) & (u32(head) < u32(attention_split_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_split_f32_params.q_extent_2)) & (u32(start + 2) < u32(attention_split_f32_params.q_extent_3)) {
             queries_2 = attention_split_f32_q[((batch * attention_split_f32_params.q_extent_1 + head) * attention_split_f32_params.q_extent_2 + (first + line)) * attention_split_f32_params.q_extent_3 + (start + 2)];
         }
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_split_f32_params.q_extent_0) && u32(head) < u32(attention_split_f32_params.q_extent_1) && u32(first + line) < u32(attention_split_f32_params.q_extent_2) && u32(start + 3) < u32(attention_split_f32_params.q_extent_3) {
+        if (u32(batch) < u32(attention_split_f32_params.q_extent_0)) & (u32(head) < u32(attention_split_f32_params.q_extent_1)) & (u32(first + line) < u32(attention_split_f32_params.q_extent_2)) & (u32(start + 3) < u32(attention_split_f32_params.q_extent_3)) {
             queries_3 = attention_split_f32_q[((batch * attention_split_f32_params.q_extent_1 + head) * attention_split_f32_params.q_extent_2 + (first + line)) * attention_split_f32_params.q_extent_3 + (start + 3)];
         }
         attention_split_f32_queries_staged[(line * 68 + start) >> 2u] = vec4<f32>(
@@ -2652,19 +2652,19 @@ fn attention_split_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var k_tile = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.k_extent_0) && u32(key_head) < u32(attention_split_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2) && u32(start_1) < u32(attention_split_f32_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_split_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2)) & (u32(start_1) < u32(attention_split_f32_params.k_extent_3)) {  // flash.py:82
                 k_tile = attention_split_f32_k[((batch * attention_split_f32_params.k_extent_1 + key_head) * attention_split_f32_params.k_extent_2 + (start_3 + line)) * attention_split_f32_params.k_extent_3 + start_1];
             }
             var k_tile_1 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.k_extent_0) && u32(key_head) < u32(attention_split_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2) && u32(start_1 + 1) < u32(attention_split_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2)) & (u32(start_1 + 1) < u32(attention_split_f32_params.k_extent_3)) {
                 k_tile_1 = attention_split_f32_k[((batch * attention_split_f32_params.k_extent_1 + key_head) * attention_split_f32_params.k_extent_2 + (start_3 + line)) * attention_split_f32_params.k_extent_3 + (start_1 + 1)];
             }
             var k_tile_2 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.k_extent_0) && u32(key_head) < u32(attention_split_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2) && u32(start_1 + 2) < u32(attention_split_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2)) & (u32(start_1 + 2) < u32(attention_split_f32_params.k_extent_3)) {
                 k_tile_2 = attention_split_f32_k[((batch * attention_split_f32_params.k_extent_1 + key_head) * attention_split_f32_params.k_extent_2 + (start_3 + line)) * attention_split_f32_params.k_extent_3 + (start_1 + 2)];
             }
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.k_extent_0) && u32(key_head) < u32(attention_split_f32_params.k_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2) && u32(start_1 + 3) < u32(attention_split_f32_params.k_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.k_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.k_extent_2)) & (u32(start_1 + 3) < u32(attention_split_f32_params.k_extent_3)) {
                 k_tile_3 = attention_split_f32_k[((batch * attention_split_f32_params.k_extent_1 + key_head) * attention_split_f32_params.k_extent_2 + (start_3 + line)) * attention_split_f32_params.k_extent_3 + (start_1 + 3)];
             }
             attention_split_f32_k_staged[(line * 68 + start_1) >> 2u] = vec4<f32>(
@@ -2756,19 +2756,19 @@ fn attention_split_f32(
         for (var part_1 = 0; part_1 < 4; part_1++) {
             let line = part_1 * 4 + thread_row;
             var values = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.v_extent_0) && u32(key_head) < u32(attention_split_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2) && u32(start_2) < u32(attention_split_f32_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_split_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2)) & (u32(start_2) < u32(attention_split_f32_params.v_extent_3)) {  // flash.py:93
                 values = attention_split_f32_v[((batch * attention_split_f32_params.v_extent_1 + key_head) * attention_split_f32_params.v_extent_2 + (start_3 + line)) * attention_split_f32_params.v_extent_3 + start_2];
             }
             var values_1 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.v_extent_0) && u32(key_head) < u32(attention_split_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2) && u32(start_2 + 1) < u32(attention_split_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2)) & (u32(start_2 + 1) < u32(attention_split_f32_params.v_extent_3)) {
                 values_1 = attention_split_f32_v[((batch * attention_split_f32_params.v_extent_1 + key_head) * attention_split_f32_params.v_extent_2 + (start_3 + line)) * attention_split_f32_params.v_extent_3 + (start_2 + 1)];
             }
             var values_2 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.v_extent_0) && u32(key_head) < u32(attention_split_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2) && u32(start_2 + 2) < u32(attention_split_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2)) & (u32(start_2 + 2) < u32(attention_split_f32_params.v_extent_3)) {
                 values_2 = attention_split_f32_v[((batch * attention_split_f32_params.v_extent_1 + key_head) * attention_split_f32_params.v_extent_2 + (start_3 + line)) * attention_split_f32_params.v_extent_3 + (start_2 + 2)];
             }
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_split_f32_params.v_extent_0) && u32(key_head) < u32(attention_split_f32_params.v_extent_1) && u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2) && u32(start_2 + 3) < u32(attention_split_f32_params.v_extent_3) {
+            if (u32(batch) < u32(attention_split_f32_params.v_extent_0)) & (u32(key_head) < u32(attention_split_f32_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_params.v_extent_2)) & (u32(start_2 + 3) < u32(attention_split_f32_params.v_extent_3)) {
                 values_3 = attention_split_f32_v[((batch * attention_split_f32_params.v_extent_1 + key_head) * attention_split_f32_params.v_extent_2 + (start_3 + line)) * attention_split_f32_params.v_extent_3 + (start_2 + 3)];
             }
             attention_split_f32_values_staged[(line * 64 + start_2) >> 2u] = vec4<f32>(
@@ -2811,23 +2811,23 @@ fn attention_split_f32(
     }
     storageBarrier(); workgroupBarrier();  // flash.py:96
     for (var i = 0; i < 4; i++) {
-        if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && u32(thread_col * 4) < u32(attention_split_f32_params.out_extent_4) {
+        if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (u32(thread_col * 4) < u32(attention_split_f32_params.out_extent_4)) {
             attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + thread_col * 4] = acc[i * 4];
         }
-        if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && u32(thread_col * 4 + 1) < u32(attention_split_f32_params.out_extent_4) {
+        if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (u32(thread_col * 4 + 1) < u32(attention_split_f32_params.out_extent_4)) {
             attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + (thread_col * 4 + 1)] = acc[i * 4 + 1];
         }
-        if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && u32(thread_col * 4 + 2) < u32(attention_split_f32_params.out_extent_4) {
+        if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (u32(thread_col * 4 + 2) < u32(attention_split_f32_params.out_extent_4)) {
             attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + (thread_col * 4 + 2)] = acc[i * 4 + 2];
         }
-        if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && u32(thread_col * 4 + 3) < u32(attention_split_f32_params.out_extent_4) {
+        if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (u32(thread_col * 4 + 3) < u32(attention_split_f32_params.out_extent_4)) {
             attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + (thread_col * 4 + 3)] = acc[i * 4 + 3];
         }
     }
     storageBarrier(); workgroupBarrier();  // flash.py:97
     if thread_col == 0 {
         for (var i = 0; i < 4; i++) {
-            if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && 64u < u32(attention_split_f32_params.out_extent_4) {
+            if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (64u < u32(attention_split_f32_params.out_extent_4)) {
                 attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + 64] = peak[i];
             }
         }
@@ -2835,7 +2835,7 @@ fn attention_split_f32(
     storageBarrier(); workgroupBarrier();  // flash.py:98
     if thread_col == 0 {
         for (var i = 0; i < 4; i++) {
-            if u32(batch) < u32(attention_split_f32_params.out_extent_0) && u32(head) < u32(attention_split_f32_params.out_extent_1) && u32(split) < u32(attention_split_f32_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3) && 65u < u32(attention_split_f32_params.out_extent_4) {
+            if (u32(batch) < u32(attention_split_f32_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_params.out_extent_3)) & (65u < u32(attention_split_f32_params.out_extent_4)) {
                 attention_split_f32_out[(((batch * attention_split_f32_params.out_extent_1 + head) * attention_split_f32_params.out_extent_2 + split) * attention_split_f32_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_params.out_extent_4 + 65] = total[i];
             }
         }
@@ -2947,7 +2947,7 @@ fn attention_split_f32_wide_rows(
         var queries_1 = 0.0;
         var queries_2 = 0.0;
         var queries_3 = 0.0;
-        if u32(batch) < u32(attention_split_f32_wide_rows_params.q_extent_0) && u32(head) < u32(attention_split_f32_wide_rows_params.q_extent_1) && u32(first + line) < u32(attention_split_f32_wide_rows_params.q_extent_2) && u32(start) < u32(attention_split_f32_wide_rows_params.q_extent_3) {  // flash.py:76
+        if (u32(batch) < u32(attention_split_f32_wide_rows_params.q_extent_0)) & (u32(head) < u32(attention_split_f32_wide_rows_params.q_extent_1)) & (u32(first + line) < u32(attention_split_f32_wide_rows_params.q_extent_2)) & (u32(start) < u32(attention_split_f32_wide_rows_params.q_extent_3)) {  // flash.py:76
             let q_run = attention_split_f32_wide_rows_q[(((batch * attention_split_f32_wide_rows_params.q_extent_1 + head) * attention_split_f32_wide_rows_params.q_extent_2 + (first + line)) * attention_split_f32_wide_rows_params.q_extent_3 + start) >> 2u];
             queries = q_run.x;
             queries_1 = q_run.y;
@@ -2973,7 +2973,7 @@ fn attention_split_f32_wide_rows(
             var k_tile_1 = 0.0;
             var k_tile_2 = 0.0;
             var k_tile_3 = 0.0;
-            if u32(batch) < u32(attention_split_f32_wide_rows_params.k_extent_0) && u32(key_head) < u32(attention_split_f32_wide_rows_params.k_extent_1) && u32(start_3 + line) < u32(attention_split_f32_wide_rows_params.k_extent_2) && u32(start_1) < u32(attention_split_f32_wide_rows_params.k_extent_3) {  // flash.py:82
+            if (u32(batch) < u32(attention_split_f32_wide_rows_params.k_extent_0)) & (u32(key_head) < u32(attention_split_f32_wide_rows_params.k_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_wide_rows_params.k_extent_2)) & (u32(start_1) < u32(attention_split_f32_wide_rows_params.k_extent_3)) {  // flash.py:82
                 let k_run = attention_split_f32_wide_rows_k[(((batch * attention_split_f32_wide_rows_params.k_extent_1 + key_head) * attention_split_f32_wide_rows_params.k_extent_2 + (start_3 + line)) * attention_split_f32_wide_rows_params.k_extent_3 + start_1) >> 2u];
                 k_tile = k_run.x;
                 k_tile_1 = k_run.y;
@@ -3072,7 +3072,7 @@ fn attention_split_f32_wide_rows(
             var values_1 = 0.0;
             var values_2 = 0.0;
             var values_3 = 0.0;
-            if u32(batch) < u32(attention_split_f32_wide_rows_params.v_extent_0) && u32(key_head) < u32(attention_split_f32_wide_rows_params.v_extent_1) && u32(start_3 + line) < u32(attention_split_f32_wide_rows_params.v_extent_2) && u32(start_2) < u32(attention_split_f32_wide_rows_params.v_extent_3) {  // flash.py:93
+            if (u32(batch) < u32(attention_split_f32_wide_rows_params.v_extent_0)) & (u32(key_head) < u32(attention_split_f32_wide_rows_params.v_extent_1)) & (u32(start_3 + line) < u32(attention_split_f32_wide_rows_params.v_extent_2)) & (u32(start_2) < u32(attention_split_f32_wide_rows_params.v_extent_3)) {  // flash.py:93
                 let v_run = attention_split_f32_wide_rows_v[(((batch * attention_split_f32_wide_rows_params.v_extent_1 + key_head) * attention_split_f32_wide_rows_params.v_extent_2 + (start_3 + line)) * attention_split_f32_wide_rows_params.v_extent_3 + start_2) >> 2u];
                 values = v_run.x;
                 values_1 = v_run.y;
@@ -3119,7 +3119,7 @@ fn attention_split_f32_wide_rows(
     }
     storageBarrier(); workgroupBarrier();  // flash.py:96
     for (var i = 0; i < 4; i++) {
-        if u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0) && u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1) && u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3) && u32(thread_col * 4) < u32(attention_split_f32_wide_rows_params.out_extent_4) {
+        if (u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3)) & (u32(thread_col * 4) < u32(attention_split_f32_wide_rows_params.out_extent_4)) {
             let part_1 = acc[i * 4];
             let part_2 = acc[i * 4 + 1];
             let part_3 = acc[i * 4 + 2];
@@ -3133,7 +3133,7 @@ fn attention_split_f32_wide_rows(
     storageBarrier(); workgroupBarrier();  // flash.py:97
     if thread_col == 0 {
         for (var i = 0; i < 4; i++) {
-            if u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0) && u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1) && u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3) && 64u < u32(attention_split_f32_wide_rows_params.out_extent_4) {
+            if (u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3)) & (64u < u32(attention_split_f32_wide_rows_params.out_extent_4)) {
                 attention_split_f32_wide_rows_out[(((batch * attention_split_f32_wide_rows_params.out_extent_1 + head) * attention_split_f32_wide_rows_params.out_extent_2 + split) * attention_split_f32_wide_rows_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_wide_rows_params.out_extent_4 + 64] = peak[i];
             }
         }
@@ -3141,7 +3141,7 @@ fn attention_split_f32_wide_rows(
     storageBarrier(); workgroupBarrier();  // flash.py:98
     if thread_col == 0 {
         for (var i = 0; i < 4; i++) {
-            if u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0) && u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1) && u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2) && u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3) && 65u < u32(attention_split_f32_wide_rows_params.out_extent_4) {
+            if (u32(batch) < u32(attention_split_f32_wide_rows_params.out_extent_0)) & (u32(head) < u32(attention_split_f32_wide_rows_params.out_extent_1)) & (u32(split) < u32(attention_split_f32_wide_rows_params.out_extent_2)) & (u32(first + (i * 4 + thread_row)) < u32(attention_split_f32_wide_rows_params.out_extent_3)) & (65u < u32(attention_split_f32_wide_rows_params.out_extent_4)) {
                 attention_split_f32_wide_rows_out[(((batch * attention_split_f32_wide_rows_params.out_extent_1 + head) * attention_split_f32_wide_rows_params.out_extent_2 + split) * attention_split_f32_wide_rows_params.out_extent_3 + (first + (i * 4 + thread_row))) * attention_split_f32_wide_rows_params.out_extent_4 + 65] = total[i];
             }
         }

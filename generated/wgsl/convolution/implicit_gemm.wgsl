@@ -56,7 +56,7 @@ var<workgroup> conv2d_f32_weights_staged: array<vec4<f32>, 256>;
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -82,12 +82,12 @@ fn conv2d_f32(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_f32_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_f32_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_f32_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_f32_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_f32_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_f32_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_f32_params.w_extent_1;
-    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -95,7 +95,7 @@ fn conv2d_f32(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -103,36 +103,36 @@ fn conv2d_f32(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let down = 0 - conv2d_f32_params.pad_top;  // implicit_gemm.py:52
+        let down = 0 - conv2d_f32_params.pad_top;  // implicit_gemm.py:70
         let across = 0 - conv2d_f32_params.pad_left;
         let offsets = (tid & 1) * 4;
-        let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        let offsets_1 = offsets + 1;  // implicit_gemm.py:68
         let offsets_2 = offsets + 2;
         let offsets_3 = offsets + 3;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_f32_params.stride_y;  // implicit_gemm.py:96
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_f32_params.stride_x;  // implicit_gemm.py:96
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
+            let corner_1 = row * conv2d_f32_params.stride_y;  // implicit_gemm.py:114
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_f32_params.stride_x;  // implicit_gemm.py:114
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
             var pixels = 0.0;
-            if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(offsets) < u32(conv2d_f32_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(offsets) < u32(conv2d_f32_params.x_extent_4)) {
                 pixels = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + offsets];
             }
             var pixels_1 = 0.0;
-            if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(offsets_1) < u32(conv2d_f32_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(offsets_1) < u32(conv2d_f32_params.x_extent_4)) {
                 pixels_1 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + offsets_1];
             }
             var pixels_2 = 0.0;
-            if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(offsets_2) < u32(conv2d_f32_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(offsets_2) < u32(conv2d_f32_params.x_extent_4)) {
                 pixels_2 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + offsets_2];
             }
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(offsets_3) < u32(conv2d_f32_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(offsets_3) < u32(conv2d_f32_params.x_extent_4)) {
                 pixels_3 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + offsets_3];
             }
             ahead_1[part * 4] = pixels;
@@ -142,24 +142,24 @@ fn conv2d_f32(
         }
         let offsets_4 = tid >> 4u;
         let start = (tid & 15) * 4;
-        let index = first + start;  // implicit_gemm.py:62
+        let index = first + start;  // implicit_gemm.py:80
         var weights = 0.0;
-        if 0u < u32(conv2d_f32_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index) < u32(conv2d_f32_params.w_extent_3) {
+        if (0u < u32(conv2d_f32_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index) < u32(conv2d_f32_params.w_extent_3)) {
             weights = conv2d_f32_w[(offsets_4 * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index];
         }
         let index_1 = first + (start + 1);
         var weights_1 = 0.0;
-        if 0u < u32(conv2d_f32_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_1) < u32(conv2d_f32_params.w_extent_3) {
+        if (0u < u32(conv2d_f32_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_1) < u32(conv2d_f32_params.w_extent_3)) {
             weights_1 = conv2d_f32_w[(offsets_4 * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_1];
         }
         let index_2 = first + (start + 2);
         var weights_2 = 0.0;
-        if 0u < u32(conv2d_f32_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_2) < u32(conv2d_f32_params.w_extent_3) {
+        if (0u < u32(conv2d_f32_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_2) < u32(conv2d_f32_params.w_extent_3)) {
             weights_2 = conv2d_f32_w[(offsets_4 * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_2];
         }
         let index_3 = first + (start + 3);
         var weights_3 = 0.0;
-        if 0u < u32(conv2d_f32_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_3) < u32(conv2d_f32_params.w_extent_3) {
+        if (0u < u32(conv2d_f32_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_3) < u32(conv2d_f32_params.w_extent_3)) {
             weights_3 = conv2d_f32_w[(offsets_4 * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_3];
         }
         ahead[0] = weights;
@@ -167,7 +167,7 @@ fn conv2d_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_f32_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -190,48 +190,48 @@ fn conv2d_f32(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_f32_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let tap = step_1 / chunks;  // implicit_gemm.py:26
-            let t_2 = max(conv2d_f32_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_f32_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let tap = step_1 / chunks;  // implicit_gemm.py:44
+            let t_2 = max(conv2d_f32_params.kernel_width, 1);  // implicit_gemm.py:69
             let tap_row = tap / t_2;
             let tap_col = tap % t_2;
-            let down = tap_row * conv2d_f32_params.dilation_y - conv2d_f32_params.pad_top;  // implicit_gemm.py:52
+            let down = tap_row * conv2d_f32_params.dilation_y - conv2d_f32_params.pad_top;  // implicit_gemm.py:70
             let across = tap_col * conv2d_f32_params.dilation_x - conv2d_f32_params.pad_left;
-            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             let offsets = (tid & 1) * 4;
-            let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            let offsets_1 = offsets + 1;  // implicit_gemm.py:68
             let offsets_2 = offsets + 2;
             let offsets_3 = offsets + 3;
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_f32_params.stride_y;  // implicit_gemm.py:96
-                let index = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_f32_params.stride_x;  // implicit_gemm.py:96
-                let index_1 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                let corner_1 = row * conv2d_f32_params.stride_y;  // implicit_gemm.py:114
+                let index = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_f32_params.stride_x;  // implicit_gemm.py:114
+                let index_1 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 var pixels = 0.0;
-                if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(channel) < u32(conv2d_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(channel) < u32(conv2d_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + channel];
                 }
-                let channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                let channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 var pixels_1 = 0.0;
-                if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(channel_1) < u32(conv2d_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + channel_1];
                 }
-                let channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                let channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 var pixels_2 = 0.0;
-                if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(channel_2) < u32(conv2d_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + channel_2];
                 }
-                let channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                let channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_f32_params.x_extent_0) && u32(index) < u32(conv2d_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_params.x_extent_2) && u32(group) < u32(conv2d_f32_params.x_extent_3) && u32(channel_3) < u32(conv2d_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = conv2d_f32_x[(((image * conv2d_f32_params.x_extent_1 + index) * conv2d_f32_params.x_extent_2 + index_1) * conv2d_f32_params.x_extent_3 + group) * conv2d_f32_params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -241,25 +241,25 @@ fn conv2d_f32(
             }
             let offsets_4 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            let index = first + start;  // implicit_gemm.py:62
+            let weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            let index = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
-            if u32(weight_tap) < u32(conv2d_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index) < u32(conv2d_f32_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index) < u32(conv2d_f32_params.w_extent_3)) {
                 weights = conv2d_f32_w[((weight_tap * conv2d_f32_params.w_extent_1 + weight_channel) * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index];
             }
             let index_1 = first + (start + 1);
             var weights_1 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_1) < u32(conv2d_f32_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_1) < u32(conv2d_f32_params.w_extent_3)) {
                 weights_1 = conv2d_f32_w[((weight_tap * conv2d_f32_params.w_extent_1 + weight_channel) * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_1];
             }
             let index_2 = first + (start + 2);
             var weights_2 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_2) < u32(conv2d_f32_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_2) < u32(conv2d_f32_params.w_extent_3)) {
                 weights_2 = conv2d_f32_w[((weight_tap * conv2d_f32_params.w_extent_1 + weight_channel) * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_2];
             }
             let index_3 = first + (start + 3);
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f32_params.w_extent_1) && u32(group) < u32(conv2d_f32_params.w_extent_2) && u32(index_3) < u32(conv2d_f32_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_params.w_extent_2)) & (u32(index_3) < u32(conv2d_f32_params.w_extent_3)) {
                 weights_3 = conv2d_f32_w[((weight_tap * conv2d_f32_params.w_extent_1 + weight_channel) * conv2d_f32_params.w_extent_2 + group) * conv2d_f32_params.w_extent_3 + index_3];
             }
             ahead[0] = weights;
@@ -267,7 +267,7 @@ fn conv2d_f32(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_f32_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -315,26 +315,26 @@ fn conv2d_f32(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
-        if u32(group) < u32(conv2d_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f32_params.bias_extent_1)) {
             bias_tile_1 = conv2d_f32_bias[group * conv2d_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
         }
         var bias_tile_2 = 0.0;
-        if u32(group) < u32(conv2d_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_f32_params.bias_extent_1)) {
             bias_tile_2 = conv2d_f32_bias[group * conv2d_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 1))];
         }
         var bias_tile_3 = 0.0;
-        if u32(group) < u32(conv2d_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_f32_params.bias_extent_1)) {
             bias_tile_3 = conv2d_f32_bias[group * conv2d_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 2))];
         }
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_f32_params.bias_extent_1)) {
             bias_tile_4 = conv2d_f32_bias[group * conv2d_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 3))];
         }
         bias_tile[j * 4] = bias_tile_1;
@@ -350,27 +350,27 @@ fn conv2d_f32(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_f32_params.out_extent_0) && u32(row) < u32(conv2d_f32_params.out_extent_1) && u32(col) < u32(conv2d_f32_params.out_extent_2) && u32(group) < u32(conv2d_f32_params.out_extent_3) && u32(index) < u32(conv2d_f32_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_f32_params.out_extent_3)) & (u32(index) < u32(conv2d_f32_params.out_extent_4)) {
                 conv2d_f32_out[(((image * conv2d_f32_params.out_extent_1 + row) * conv2d_f32_params.out_extent_2 + col) * conv2d_f32_params.out_extent_3 + group) * conv2d_f32_params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
             let index_1 = first + (j * 32 + thread_col * 4 + 1);
-            if u32(image) < u32(conv2d_f32_params.out_extent_0) && u32(row) < u32(conv2d_f32_params.out_extent_1) && u32(col) < u32(conv2d_f32_params.out_extent_2) && u32(group) < u32(conv2d_f32_params.out_extent_3) && u32(index_1) < u32(conv2d_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_f32_params.out_extent_3)) & (u32(index_1) < u32(conv2d_f32_params.out_extent_4)) {
                 conv2d_f32_out[(((image * conv2d_f32_params.out_extent_1 + row) * conv2d_f32_params.out_extent_2 + col) * conv2d_f32_params.out_extent_3 + group) * conv2d_f32_params.out_extent_4 + index_1] = acc_2[i * 8 + (j * 4 + 1)];
             }
             let index_2 = first + (j * 32 + thread_col * 4 + 2);
-            if u32(image) < u32(conv2d_f32_params.out_extent_0) && u32(row) < u32(conv2d_f32_params.out_extent_1) && u32(col) < u32(conv2d_f32_params.out_extent_2) && u32(group) < u32(conv2d_f32_params.out_extent_3) && u32(index_2) < u32(conv2d_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_f32_params.out_extent_3)) & (u32(index_2) < u32(conv2d_f32_params.out_extent_4)) {
                 conv2d_f32_out[(((image * conv2d_f32_params.out_extent_1 + row) * conv2d_f32_params.out_extent_2 + col) * conv2d_f32_params.out_extent_3 + group) * conv2d_f32_params.out_extent_4 + index_2] = acc_2[i * 8 + (j * 4 + 2)];
             }
             let index_3 = first + (j * 32 + thread_col * 4 + 3);
-            if u32(image) < u32(conv2d_f32_params.out_extent_0) && u32(row) < u32(conv2d_f32_params.out_extent_1) && u32(col) < u32(conv2d_f32_params.out_extent_2) && u32(group) < u32(conv2d_f32_params.out_extent_3) && u32(index_3) < u32(conv2d_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_f32_params.out_extent_3)) & (u32(index_3) < u32(conv2d_f32_params.out_extent_4)) {
                 conv2d_f32_out[(((image * conv2d_f32_params.out_extent_1 + row) * conv2d_f32_params.out_extent_2 + col) * conv2d_f32_params.out_extent_3 + group) * conv2d_f32_params.out_extent_4 + index_3] = acc_2[i * 8 + (j * 4 + 3)];
             }
         }
@@ -420,7 +420,7 @@ var<workgroup> conv2d_f32_wide_rows_weights_staged: array<vec4<f32>, 256>;
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -446,12 +446,12 @@ fn conv2d_f32_wide_rows(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_f32_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_f32_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_f32_wide_rows_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_f32_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_f32_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_f32_wide_rows_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_f32_wide_rows_params.w_extent_1;
-    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -459,7 +459,7 @@ fn conv2d_f32_wide_rows(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -467,24 +467,24 @@ fn conv2d_f32_wide_rows(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let down = 0 - conv2d_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
+        let down = 0 - conv2d_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
         let across = 0 - conv2d_f32_wide_rows_params.pad_left;
         let offsets = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_f32_wide_rows_params.stride_y;  // implicit_gemm.py:96
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_f32_wide_rows_params.stride_x;  // implicit_gemm.py:96
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
+            let corner_1 = row * conv2d_f32_wide_rows_params.stride_y;  // implicit_gemm.py:114
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_f32_wide_rows_params.stride_x;  // implicit_gemm.py:114
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
             var pixels = 0.0;
             var pixels_1 = 0.0;
             var pixels_2 = 0.0;
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_f32_wide_rows_params.x_extent_0) && u32(index) < u32(conv2d_f32_wide_rows_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_f32_wide_rows_params.x_extent_3) && u32(offsets) < u32(conv2d_f32_wide_rows_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f32_wide_rows_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_wide_rows_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_wide_rows_params.x_extent_3)) & (u32(offsets) < u32(conv2d_f32_wide_rows_params.x_extent_4)) {
                 let x_run = conv2d_f32_wide_rows_x[((((image * conv2d_f32_wide_rows_params.x_extent_1 + index) * conv2d_f32_wide_rows_params.x_extent_2 + index_1) * conv2d_f32_wide_rows_params.x_extent_3 + group) * conv2d_f32_wide_rows_params.x_extent_4 + offsets) >> 2u];
                 pixels = x_run.x;
                 pixels_1 = x_run.y;
@@ -497,12 +497,12 @@ fn conv2d_f32_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         let offsets_1 = tid >> 4u;
-        let index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        let index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         var weights = 0.0;
         var weights_1 = 0.0;
         var weights_2 = 0.0;
         var weights_3 = 0.0;
-        if 0u < u32(conv2d_f32_wide_rows_params.w_extent_0) && u32(offsets_1) < u32(conv2d_f32_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_f32_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_f32_wide_rows_params.w_extent_3) {
+        if (0u < u32(conv2d_f32_wide_rows_params.w_extent_0)) & (u32(offsets_1) < u32(conv2d_f32_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_f32_wide_rows_params.w_extent_3)) {
             let w_run = conv2d_f32_wide_rows_w[((offsets_1 * conv2d_f32_wide_rows_params.w_extent_2 + group) * conv2d_f32_wide_rows_params.w_extent_3 + index) >> 2u];
             weights = w_run.x;
             weights_1 = w_run.y;
@@ -514,7 +514,7 @@ fn conv2d_f32_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_f32_wide_rows_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -537,33 +537,33 @@ fn conv2d_f32_wide_rows(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let tap = step_1 / chunks;  // implicit_gemm.py:26
-            let t_2 = max(conv2d_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let tap = step_1 / chunks;  // implicit_gemm.py:44
+            let t_2 = max(conv2d_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:69
             let tap_row = tap / t_2;
             let tap_col = tap % t_2;
-            let down = tap_row * conv2d_f32_wide_rows_params.dilation_y - conv2d_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
+            let down = tap_row * conv2d_f32_wide_rows_params.dilation_y - conv2d_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
             let across = tap_col * conv2d_f32_wide_rows_params.dilation_x - conv2d_f32_wide_rows_params.pad_left;
-            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             let offsets = (tid & 1) * 4;
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_f32_wide_rows_params.stride_y;  // implicit_gemm.py:96
-                let index = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_f32_wide_rows_params.stride_x;  // implicit_gemm.py:96
-                let index_1 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                let corner_1 = row * conv2d_f32_wide_rows_params.stride_y;  // implicit_gemm.py:114
+                let index = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_f32_wide_rows_params.stride_x;  // implicit_gemm.py:114
+                let index_1 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 var pixels = 0.0;
                 var pixels_1 = 0.0;
                 var pixels_2 = 0.0;
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_f32_wide_rows_params.x_extent_0) && u32(index) < u32(conv2d_f32_wide_rows_params.x_extent_1) && u32(index_1) < u32(conv2d_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_f32_wide_rows_params.x_extent_3) && u32(channel) < u32(conv2d_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f32_wide_rows_params.x_extent_0)) & (u32(index) < u32(conv2d_f32_wide_rows_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_f32_wide_rows_params.x_extent_3)) & (u32(channel) < u32(conv2d_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     let x_run = conv2d_f32_wide_rows_x[((((image * conv2d_f32_wide_rows_params.x_extent_1 + index) * conv2d_f32_wide_rows_params.x_extent_2 + index_1) * conv2d_f32_wide_rows_params.x_extent_3 + group) * conv2d_f32_wide_rows_params.x_extent_4 + channel) >> 2u];
                     pixels = x_run.x;
                     pixels_1 = x_run.y;
@@ -577,13 +577,13 @@ fn conv2d_f32_wide_rows(
             }
             let offsets_1 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            let index = first + start;  // implicit_gemm.py:62
+            let weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            let index = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
             var weights_1 = 0.0;
             var weights_2 = 0.0;
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f32_wide_rows_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f32_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_f32_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_f32_wide_rows_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f32_wide_rows_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f32_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_f32_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_f32_wide_rows_params.w_extent_3)) {
                 let w_run = conv2d_f32_wide_rows_w[(((weight_tap * conv2d_f32_wide_rows_params.w_extent_1 + weight_channel) * conv2d_f32_wide_rows_params.w_extent_2 + group) * conv2d_f32_wide_rows_params.w_extent_3 + index) >> 2u];
                 weights = w_run.x;
                 weights_1 = w_run.y;
@@ -595,7 +595,7 @@ fn conv2d_f32_wide_rows(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_f32_wide_rows_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -643,17 +643,17 @@ fn conv2d_f32_wide_rows(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
         var bias_tile_2 = 0.0;
         var bias_tile_3 = 0.0;
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_f32_wide_rows_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f32_wide_rows_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f32_wide_rows_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f32_wide_rows_params.bias_extent_1)) {
             let bias_run = conv2d_f32_wide_rows_bias[(group * conv2d_f32_wide_rows_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))) >> 2u];
             bias_tile_1 = bias_run.x;
             bias_tile_2 = bias_run.y;
@@ -673,15 +673,15 @@ fn conv2d_f32_wide_rows(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_f32_wide_rows_params.out_extent_0) && u32(row) < u32(conv2d_f32_wide_rows_params.out_extent_1) && u32(col) < u32(conv2d_f32_wide_rows_params.out_extent_2) && u32(group) < u32(conv2d_f32_wide_rows_params.out_extent_3) && u32(index) < u32(conv2d_f32_wide_rows_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_f32_wide_rows_params.out_extent_0)) & (u32(row) < u32(conv2d_f32_wide_rows_params.out_extent_1)) & (u32(col) < u32(conv2d_f32_wide_rows_params.out_extent_2)) & (u32(group) < u32(conv2d_f32_wide_rows_params.out_extent_3)) & (u32(index) < u32(conv2d_f32_wide_rows_params.out_extent_4)) {
                 conv2d_f32_wide_rows_out[((((image * conv2d_f32_wide_rows_params.out_extent_1 + row) * conv2d_f32_wide_rows_params.out_extent_2 + col) * conv2d_f32_wide_rows_params.out_extent_3 + group) * conv2d_f32_wide_rows_params.out_extent_4 + index) >> 2u] = vec4<f32>(
                     acc_2[i * 8 + j * 4],
                     acc_2[i * 8 + (j * 4 + 1)],
@@ -735,7 +735,7 @@ var<workgroup> conv2d_f16_weights_staged: array<vec4<f32>, 256>;
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_f16(
     @builtin(local_invocation_index) local_index: u32,
@@ -761,12 +761,12 @@ fn conv2d_f16(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_f16_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_f16_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_f16_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_f16_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_f16_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_f16_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_f16_params.w_extent_1;
-    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -774,7 +774,7 @@ fn conv2d_f16(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -782,36 +782,36 @@ fn conv2d_f16(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let down = 0 - conv2d_f16_params.pad_top;  // implicit_gemm.py:52
+        let down = 0 - conv2d_f16_params.pad_top;  // implicit_gemm.py:70
         let across = 0 - conv2d_f16_params.pad_left;
         let offsets = (tid & 1) * 4;
-        let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        let offsets_1 = offsets + 1;  // implicit_gemm.py:68
         let offsets_2 = offsets + 2;
         let offsets_3 = offsets + 3;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_f16_params.stride_y;  // implicit_gemm.py:96
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_f16_params.stride_x;  // implicit_gemm.py:96
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
+            let corner_1 = row * conv2d_f16_params.stride_y;  // implicit_gemm.py:114
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_f16_params.stride_x;  // implicit_gemm.py:114
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
             var pixels = 0.0;
-            if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(offsets) < u32(conv2d_f16_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(offsets) < u32(conv2d_f16_params.x_extent_4)) {
                 pixels = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets) & 1) * 16)).x;
             }
             var pixels_1 = 0.0;
-            if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(offsets_1) < u32(conv2d_f16_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(offsets_1) < u32(conv2d_f16_params.x_extent_4)) {
                 pixels_1 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_1) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_1) & 1) * 16)).x;
             }
             var pixels_2 = 0.0;
-            if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(offsets_2) < u32(conv2d_f16_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(offsets_2) < u32(conv2d_f16_params.x_extent_4)) {
                 pixels_2 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_2) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_2) & 1) * 16)).x;
             }
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(offsets_3) < u32(conv2d_f16_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(offsets_3) < u32(conv2d_f16_params.x_extent_4)) {
                 pixels_3 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_3) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + offsets_3) & 1) * 16)).x;
             }
             ahead_1[part * 4] = pixels;
@@ -821,24 +821,24 @@ fn conv2d_f16(
         }
         let offsets_4 = tid >> 4u;
         let start = (tid & 15) * 4;
-        let index = first + start;  // implicit_gemm.py:62
+        let index = first + start;  // implicit_gemm.py:80
         var weights = 0.0;
-        if 0u < u32(conv2d_f16_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index) < u32(conv2d_f16_params.w_extent_3) {
+        if (0u < u32(conv2d_f16_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index) < u32(conv2d_f16_params.w_extent_3)) {
             weights = unpack2x16float(conv2d_f16_w[((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index) >> 1u] >> u32((((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index) & 1) * 16)).x;
         }
         let index_1 = first + (start + 1);
         var weights_1 = 0.0;
-        if 0u < u32(conv2d_f16_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_1) < u32(conv2d_f16_params.w_extent_3) {
+        if (0u < u32(conv2d_f16_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_1) < u32(conv2d_f16_params.w_extent_3)) {
             weights_1 = unpack2x16float(conv2d_f16_w[((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_1) >> 1u] >> u32((((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_1) & 1) * 16)).x;
         }
         let index_2 = first + (start + 2);
         var weights_2 = 0.0;
-        if 0u < u32(conv2d_f16_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_2) < u32(conv2d_f16_params.w_extent_3) {
+        if (0u < u32(conv2d_f16_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_2) < u32(conv2d_f16_params.w_extent_3)) {
             weights_2 = unpack2x16float(conv2d_f16_w[((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_2) >> 1u] >> u32((((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_2) & 1) * 16)).x;
         }
         let index_3 = first + (start + 3);
         var weights_3 = 0.0;
-        if 0u < u32(conv2d_f16_params.w_extent_0) && u32(offsets_4) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_3) < u32(conv2d_f16_params.w_extent_3) {
+        if (0u < u32(conv2d_f16_params.w_extent_0)) & (u32(offsets_4) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_3) < u32(conv2d_f16_params.w_extent_3)) {
             weights_3 = unpack2x16float(conv2d_f16_w[((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_3) >> 1u] >> u32((((offsets_4 * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_3) & 1) * 16)).x;
         }
         ahead[0] = weights;
@@ -846,7 +846,7 @@ fn conv2d_f16(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_f16_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -869,48 +869,48 @@ fn conv2d_f16(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_f16_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let tap = step_1 / chunks;  // implicit_gemm.py:26
-            let t_2 = max(conv2d_f16_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_f16_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let tap = step_1 / chunks;  // implicit_gemm.py:44
+            let t_2 = max(conv2d_f16_params.kernel_width, 1);  // implicit_gemm.py:69
             let tap_row = tap / t_2;
             let tap_col = tap % t_2;
-            let down = tap_row * conv2d_f16_params.dilation_y - conv2d_f16_params.pad_top;  // implicit_gemm.py:52
+            let down = tap_row * conv2d_f16_params.dilation_y - conv2d_f16_params.pad_top;  // implicit_gemm.py:70
             let across = tap_col * conv2d_f16_params.dilation_x - conv2d_f16_params.pad_left;
-            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             let offsets = (tid & 1) * 4;
-            let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+            let offsets_1 = offsets + 1;  // implicit_gemm.py:68
             let offsets_2 = offsets + 2;
             let offsets_3 = offsets + 3;
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_f16_params.stride_y;  // implicit_gemm.py:96
-                let index = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_f16_params.stride_x;  // implicit_gemm.py:96
-                let index_1 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                let corner_1 = row * conv2d_f16_params.stride_y;  // implicit_gemm.py:114
+                let index = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_f16_params.stride_x;  // implicit_gemm.py:114
+                let index_1 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 var pixels = 0.0;
-                if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(channel) < u32(conv2d_f16_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(channel) < u32(conv2d_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel) & 1) * 16)).x;
                 }
-                let channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:26
+                let channel_1 = step_1 % chunks * 8 + offsets_1;  // implicit_gemm.py:44
                 var pixels_1 = 0.0;
-                if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(channel_1) < u32(conv2d_f16_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_1) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_1) & 1) * 16)).x;
                 }
-                let channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:26
+                let channel_2 = step_1 % chunks * 8 + offsets_2;  // implicit_gemm.py:44
                 var pixels_2 = 0.0;
-                if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(channel_2) < u32(conv2d_f16_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_2) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_2) & 1) * 16)).x;
                 }
-                let channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:26
+                let channel_3 = step_1 % chunks * 8 + offsets_3;  // implicit_gemm.py:44
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_f16_params.x_extent_0) && u32(index) < u32(conv2d_f16_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_params.x_extent_2) && u32(group) < u32(conv2d_f16_params.x_extent_3) && u32(channel_3) < u32(conv2d_f16_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f16_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = unpack2x16float(conv2d_f16_x[((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_3) >> 1u] >> u32((((((image * conv2d_f16_params.x_extent_1 + index) * conv2d_f16_params.x_extent_2 + index_1) * conv2d_f16_params.x_extent_3 + group) * conv2d_f16_params.x_extent_4 + channel_3) & 1) * 16)).x;
                 }
                 ahead_1[part * 4] = pixels;
@@ -920,25 +920,25 @@ fn conv2d_f16(
             }
             let offsets_4 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:26
-            let index = first + start;  // implicit_gemm.py:62
+            let weight_channel = step_1 % chunks_1 * 8 + offsets_4;  // implicit_gemm.py:44
+            let index = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
-            if u32(weight_tap) < u32(conv2d_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index) < u32(conv2d_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index) < u32(conv2d_f16_params.w_extent_3)) {
                 weights = unpack2x16float(conv2d_f16_w[(((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index) >> 1u] >> u32(((((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index) & 1) * 16)).x;
             }
             let index_1 = first + (start + 1);
             var weights_1 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_1) < u32(conv2d_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_1) < u32(conv2d_f16_params.w_extent_3)) {
                 weights_1 = unpack2x16float(conv2d_f16_w[(((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_1) >> 1u] >> u32(((((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_1) & 1) * 16)).x;
             }
             let index_2 = first + (start + 2);
             var weights_2 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_2) < u32(conv2d_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_2) < u32(conv2d_f16_params.w_extent_3)) {
                 weights_2 = unpack2x16float(conv2d_f16_w[(((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_2) >> 1u] >> u32(((((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_2) & 1) * 16)).x;
             }
             let index_3 = first + (start + 3);
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f16_params.w_extent_1) && u32(group) < u32(conv2d_f16_params.w_extent_2) && u32(index_3) < u32(conv2d_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_params.w_extent_2)) & (u32(index_3) < u32(conv2d_f16_params.w_extent_3)) {
                 weights_3 = unpack2x16float(conv2d_f16_w[(((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_3) >> 1u] >> u32(((((weight_tap * conv2d_f16_params.w_extent_1 + weight_channel) * conv2d_f16_params.w_extent_2 + group) * conv2d_f16_params.w_extent_3 + index_3) & 1) * 16)).x;
             }
             ahead[0] = weights;
@@ -946,7 +946,7 @@ fn conv2d_f16(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_f16_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -994,26 +994,26 @@ fn conv2d_f16(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
-        if u32(group) < u32(conv2d_f16_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f16_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f16_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f16_params.bias_extent_1)) {
             bias_tile_1 = unpack2x16float(conv2d_f16_bias[(group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))) >> 1u] >> u32(((group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))) & 1) * 16)).x;
         }
         var bias_tile_2 = 0.0;
-        if u32(group) < u32(conv2d_f16_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_f16_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f16_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_f16_params.bias_extent_1)) {
             bias_tile_2 = unpack2x16float(conv2d_f16_bias[(group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 1))) >> 1u] >> u32(((group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 1))) & 1) * 16)).x;
         }
         var bias_tile_3 = 0.0;
-        if u32(group) < u32(conv2d_f16_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_f16_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f16_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_f16_params.bias_extent_1)) {
             bias_tile_3 = unpack2x16float(conv2d_f16_bias[(group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 2))) >> 1u] >> u32(((group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 2))) & 1) * 16)).x;
         }
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_f16_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_f16_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f16_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_f16_params.bias_extent_1)) {
             bias_tile_4 = unpack2x16float(conv2d_f16_bias[(group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 3))) >> 1u] >> u32(((group * conv2d_f16_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 3))) & 1) * 16)).x;
         }
         bias_tile[j * 4] = bias_tile_1;
@@ -1029,15 +1029,15 @@ fn conv2d_f16(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_f16_params.out_extent_0) && u32(row) < u32(conv2d_f16_params.out_extent_1) && u32(col) < u32(conv2d_f16_params.out_extent_2) && u32(group) < u32(conv2d_f16_params.out_extent_3) && u32(index) < u32(conv2d_f16_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_f16_params.out_extent_0)) & (u32(row) < u32(conv2d_f16_params.out_extent_1)) & (u32(col) < u32(conv2d_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_f16_params.out_extent_3)) & (u32(index) < u32(conv2d_f16_params.out_extent_4)) {
                 let at = (((image * conv2d_f16_params.out_extent_1 + row) * conv2d_f16_params.out_extent_2 + col) * conv2d_f16_params.out_extent_3 + group) * conv2d_f16_params.out_extent_4 + index;
                 let shift = u32((at & 1) * 16);
                 let bits = encode_f16_f32(acc_2[i * 8 + j * 4]) << shift;
@@ -1045,7 +1045,7 @@ fn conv2d_f16(
                 atomicOr(&conv2d_f16_out[at >> 1u], bits);
             }
             let index_1 = first + (j * 32 + thread_col * 4 + 1);
-            if u32(image) < u32(conv2d_f16_params.out_extent_0) && u32(row) < u32(conv2d_f16_params.out_extent_1) && u32(col) < u32(conv2d_f16_params.out_extent_2) && u32(group) < u32(conv2d_f16_params.out_extent_3) && u32(index_1) < u32(conv2d_f16_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.out_extent_0)) & (u32(row) < u32(conv2d_f16_params.out_extent_1)) & (u32(col) < u32(conv2d_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_f16_params.out_extent_3)) & (u32(index_1) < u32(conv2d_f16_params.out_extent_4)) {
                 let at = (((image * conv2d_f16_params.out_extent_1 + row) * conv2d_f16_params.out_extent_2 + col) * conv2d_f16_params.out_extent_3 + group) * conv2d_f16_params.out_extent_4 + index_1;
                 let shift = u32((at & 1) * 16);
                 let bits = encode_f16_f32(acc_2[i * 8 + (j * 4 + 1)]) << shift;
@@ -1053,7 +1053,7 @@ fn conv2d_f16(
                 atomicOr(&conv2d_f16_out[at >> 1u], bits);
             }
             let index_2 = first + (j * 32 + thread_col * 4 + 2);
-            if u32(image) < u32(conv2d_f16_params.out_extent_0) && u32(row) < u32(conv2d_f16_params.out_extent_1) && u32(col) < u32(conv2d_f16_params.out_extent_2) && u32(group) < u32(conv2d_f16_params.out_extent_3) && u32(index_2) < u32(conv2d_f16_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.out_extent_0)) & (u32(row) < u32(conv2d_f16_params.out_extent_1)) & (u32(col) < u32(conv2d_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_f16_params.out_extent_3)) & (u32(index_2) < u32(conv2d_f16_params.out_extent_4)) {
                 let at = (((image * conv2d_f16_params.out_extent_1 + row) * conv2d_f16_params.out_extent_2 + col) * conv2d_f16_params.out_extent_3 + group) * conv2d_f16_params.out_extent_4 + index_2;
                 let shift = u32((at & 1) * 16);
                 let bits = encode_f16_f32(acc_2[i * 8 + (j * 4 + 2)]) << shift;
@@ -1061,7 +1061,7 @@ fn conv2d_f16(
                 atomicOr(&conv2d_f16_out[at >> 1u], bits);
             }
             let index_3 = first + (j * 32 + thread_col * 4 + 3);
-            if u32(image) < u32(conv2d_f16_params.out_extent_0) && u32(row) < u32(conv2d_f16_params.out_extent_1) && u32(col) < u32(conv2d_f16_params.out_extent_2) && u32(group) < u32(conv2d_f16_params.out_extent_3) && u32(index_3) < u32(conv2d_f16_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_f16_params.out_extent_0)) & (u32(row) < u32(conv2d_f16_params.out_extent_1)) & (u32(col) < u32(conv2d_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_f16_params.out_extent_3)) & (u32(index_3) < u32(conv2d_f16_params.out_extent_4)) {
                 let at = (((image * conv2d_f16_params.out_extent_1 + row) * conv2d_f16_params.out_extent_2 + col) * conv2d_f16_params.out_extent_3 + group) * conv2d_f16_params.out_extent_4 + index_3;
                 let shift = u32((at & 1) * 16);
                 let bits = encode_f16_f32(acc_2[i * 8 + (j * 4 + 3)]) << shift;
@@ -1115,7 +1115,7 @@ var<workgroup> conv2d_f16_wide_rows_weights_staged: array<vec4<f32>, 256>;
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_f16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1141,12 +1141,12 @@ fn conv2d_f16_wide_rows(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_f16_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_f16_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_f16_wide_rows_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_f16_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_f16_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_f16_wide_rows_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_f16_wide_rows_params.w_extent_1;
-    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 7) >> 3u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -1154,7 +1154,7 @@ fn conv2d_f16_wide_rows(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -1162,24 +1162,24 @@ fn conv2d_f16_wide_rows(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let down = 0 - conv2d_f16_wide_rows_params.pad_top;  // implicit_gemm.py:52
+        let down = 0 - conv2d_f16_wide_rows_params.pad_top;  // implicit_gemm.py:70
         let across = 0 - conv2d_f16_wide_rows_params.pad_left;
         let offsets = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_f16_wide_rows_params.stride_y;  // implicit_gemm.py:96
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_f16_wide_rows_params.stride_x;  // implicit_gemm.py:96
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
+            let corner_1 = row * conv2d_f16_wide_rows_params.stride_y;  // implicit_gemm.py:114
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_f16_wide_rows_params.stride_x;  // implicit_gemm.py:114
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
             var pixels = 0.0;
             var pixels_1 = 0.0;
             var pixels_2 = 0.0;
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_f16_wide_rows_params.x_extent_0) && u32(index) < u32(conv2d_f16_wide_rows_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_f16_wide_rows_params.x_extent_3) && u32(offsets) < u32(conv2d_f16_wide_rows_params.x_extent_4) {
+            if (u32(image) < u32(conv2d_f16_wide_rows_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_wide_rows_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_wide_rows_params.x_extent_3)) & (u32(offsets) < u32(conv2d_f16_wide_rows_params.x_extent_4)) {
                 let x_run = conv2d_f16_wide_rows_x[((((image * conv2d_f16_wide_rows_params.x_extent_1 + index) * conv2d_f16_wide_rows_params.x_extent_2 + index_1) * conv2d_f16_wide_rows_params.x_extent_3 + group) * conv2d_f16_wide_rows_params.x_extent_4 + offsets) >> 2u];
                 pixels = unpack2x16float(x_run.x).x;
                 pixels_1 = unpack2x16float(x_run.x >> 16u).x;
@@ -1192,12 +1192,12 @@ fn conv2d_f16_wide_rows(
             ahead_1[part * 4 + 3] = pixels_3;
         }
         let offsets_1 = tid >> 4u;
-        let index = first + (tid & 15) * 4;  // implicit_gemm.py:62
+        let index = first + (tid & 15) * 4;  // implicit_gemm.py:80
         var weights = 0.0;
         var weights_1 = 0.0;
         var weights_2 = 0.0;
         var weights_3 = 0.0;
-        if 0u < u32(conv2d_f16_wide_rows_params.w_extent_0) && u32(offsets_1) < u32(conv2d_f16_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_f16_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_f16_wide_rows_params.w_extent_3) {
+        if (0u < u32(conv2d_f16_wide_rows_params.w_extent_0)) & (u32(offsets_1) < u32(conv2d_f16_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_f16_wide_rows_params.w_extent_3)) {
             let w_run = conv2d_f16_wide_rows_w[((offsets_1 * conv2d_f16_wide_rows_params.w_extent_2 + group) * conv2d_f16_wide_rows_params.w_extent_3 + index) >> 2u];
             weights = unpack2x16float(w_run.x).x;
             weights_1 = unpack2x16float(w_run.x >> 16u).x;
@@ -1209,7 +1209,7 @@ fn conv2d_f16_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_f16_wide_rows_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -1232,33 +1232,33 @@ fn conv2d_f16_wide_rows(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_f16_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let tap = step_1 / chunks;  // implicit_gemm.py:26
-            let t_2 = max(conv2d_f16_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_f16_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let chunks = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let tap = step_1 / chunks;  // implicit_gemm.py:44
+            let t_2 = max(conv2d_f16_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:69
             let tap_row = tap / t_2;
             let tap_col = tap % t_2;
-            let down = tap_row * conv2d_f16_wide_rows_params.dilation_y - conv2d_f16_wide_rows_params.pad_top;  // implicit_gemm.py:52
+            let down = tap_row * conv2d_f16_wide_rows_params.dilation_y - conv2d_f16_wide_rows_params.pad_top;  // implicit_gemm.py:70
             let across = tap_col * conv2d_f16_wide_rows_params.dilation_x - conv2d_f16_wide_rows_params.pad_left;
-            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:25
-            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:26
+            let chunks_1 = ((channels_1 - 1) >> 3u) + 1;  // implicit_gemm.py:43
+            let weight_tap = step_1 / chunks_1;  // implicit_gemm.py:44
             let offsets = (tid & 1) * 4;
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_f16_wide_rows_params.stride_y;  // implicit_gemm.py:96
-                let index = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_f16_wide_rows_params.stride_x;  // implicit_gemm.py:96
-                let index_1 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:26
+                let corner_1 = row * conv2d_f16_wide_rows_params.stride_y;  // implicit_gemm.py:114
+                let index = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_f16_wide_rows_params.stride_x;  // implicit_gemm.py:114
+                let index_1 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = step_1 % chunks * 8 + offsets;  // implicit_gemm.py:44
                 var pixels = 0.0;
                 var pixels_1 = 0.0;
                 var pixels_2 = 0.0;
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_f16_wide_rows_params.x_extent_0) && u32(index) < u32(conv2d_f16_wide_rows_params.x_extent_1) && u32(index_1) < u32(conv2d_f16_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_f16_wide_rows_params.x_extent_3) && u32(channel) < u32(conv2d_f16_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_f16_wide_rows_params.x_extent_0)) & (u32(index) < u32(conv2d_f16_wide_rows_params.x_extent_1)) & (u32(index_1) < u32(conv2d_f16_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_f16_wide_rows_params.x_extent_3)) & (u32(channel) < u32(conv2d_f16_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     let x_run = conv2d_f16_wide_rows_x[((((image * conv2d_f16_wide_rows_params.x_extent_1 + index) * conv2d_f16_wide_rows_params.x_extent_2 + index_1) * conv2d_f16_wide_rows_params.x_extent_3 + group) * conv2d_f16_wide_rows_params.x_extent_4 + channel) >> 2u];
                     pixels = unpack2x16float(x_run.x).x;
                     pixels_1 = unpack2x16float(x_run.x >> 16u).x;
@@ -1272,13 +1272,13 @@ fn conv2d_f16_wide_rows(
             }
             let offsets_1 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:26
-            let index = first + start;  // implicit_gemm.py:62
+            let weight_channel = step_1 % chunks_1 * 8 + offsets_1;  // implicit_gemm.py:44
+            let index = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
             var weights_1 = 0.0;
             var weights_2 = 0.0;
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_f16_wide_rows_params.w_extent_0) && u32(weight_channel) < u32(conv2d_f16_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_f16_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_f16_wide_rows_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_f16_wide_rows_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_f16_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_f16_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_f16_wide_rows_params.w_extent_3)) {
                 let w_run = conv2d_f16_wide_rows_w[(((weight_tap * conv2d_f16_wide_rows_params.w_extent_1 + weight_channel) * conv2d_f16_wide_rows_params.w_extent_2 + group) * conv2d_f16_wide_rows_params.w_extent_3 + index) >> 2u];
                 weights = unpack2x16float(w_run.x).x;
                 weights_1 = unpack2x16float(w_run.x >> 16u).x;
@@ -1290,7 +1290,7 @@ fn conv2d_f16_wide_rows(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_f16_wide_rows_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -1338,17 +1338,17 @@ fn conv2d_f16_wide_rows(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
         var bias_tile_2 = 0.0;
         var bias_tile_3 = 0.0;
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_f16_wide_rows_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f16_wide_rows_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_f16_wide_rows_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_f16_wide_rows_params.bias_extent_1)) {
             let bias_run = conv2d_f16_wide_rows_bias[(group * conv2d_f16_wide_rows_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))) >> 2u];
             bias_tile_1 = unpack2x16float(bias_run.x).x;
             bias_tile_2 = unpack2x16float(bias_run.x >> 16u).x;
@@ -1368,15 +1368,15 @@ fn conv2d_f16_wide_rows(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_f16_wide_rows_params.out_extent_0) && u32(row) < u32(conv2d_f16_wide_rows_params.out_extent_1) && u32(col) < u32(conv2d_f16_wide_rows_params.out_extent_2) && u32(group) < u32(conv2d_f16_wide_rows_params.out_extent_3) && u32(index) < u32(conv2d_f16_wide_rows_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_f16_wide_rows_params.out_extent_0)) & (u32(row) < u32(conv2d_f16_wide_rows_params.out_extent_1)) & (u32(col) < u32(conv2d_f16_wide_rows_params.out_extent_2)) & (u32(group) < u32(conv2d_f16_wide_rows_params.out_extent_3)) & (u32(index) < u32(conv2d_f16_wide_rows_params.out_extent_4)) {
                 conv2d_f16_wide_rows_out[((((image * conv2d_f16_wide_rows_params.out_extent_1 + row) * conv2d_f16_wide_rows_params.out_extent_2 + col) * conv2d_f16_wide_rows_params.out_extent_3 + group) * conv2d_f16_wide_rows_params.out_extent_4 + index) >> 2u] = vec2<u32>(
                     (encode_f16_f32(acc_2[i * 8 + j * 4]) | (encode_f16_f32(acc_2[i * 8 + (j * 4 + 1)]) << 16u)),
                     encode_f16_f32(acc_2[i * 8 + (j * 4 + 2)]) | (encode_f16_f32(acc_2[i * 8 + (j * 4 + 3)]) << 16u)
@@ -1428,7 +1428,7 @@ var<workgroup> conv2d_few_channels_f32_weights_staged: array<vec4<f32>, 256>;
 // x and out are (batch, height, width, groups, channels); w is (taps, channels, groups, filters).
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_few_channels_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -1454,12 +1454,12 @@ fn conv2d_few_channels_f32(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_few_channels_f32_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_few_channels_f32_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_few_channels_f32_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_few_channels_f32_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_few_channels_f32_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_few_channels_f32_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_few_channels_f32_params.w_extent_1;
-    let steps = (taps * channels + 7) >> 3u;  // implicit_gemm.py:46
+    let steps = (taps * channels + 7) >> 3u;  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -1467,7 +1467,7 @@ fn conv2d_few_channels_f32(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -1475,66 +1475,66 @@ fn conv2d_few_channels_f32(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let channels_1 = max(conv2d_few_channels_f32_params.w_extent_1, 1);  // implicit_gemm.py:20
-        let t_2 = max(conv2d_few_channels_f32_params.kernel_width, 1);  // implicit_gemm.py:51
+        let channels_1 = max(conv2d_few_channels_f32_params.w_extent_1, 1);  // implicit_gemm.py:38
+        let t_2 = max(conv2d_few_channels_f32_params.kernel_width, 1);  // implicit_gemm.py:69
         let offsets = (tid & 1) * 4;
-        let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        let offsets_1 = offsets + 1;  // implicit_gemm.py:68
         let offsets_2 = offsets + 2;
         let offsets_3 = offsets + 3;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_few_channels_f32_params.stride_y;  // implicit_gemm.py:96
-            let tap = offsets / channels_1;  // implicit_gemm.py:23
-            let tap_row = tap / t_2;  // implicit_gemm.py:51
-            let down = tap_row * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_few_channels_f32_params.stride_x;  // implicit_gemm.py:96
-            let tap_col = tap % t_2;  // implicit_gemm.py:51
-            let across = tap_col * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
-            let channel = select(channels_1, offsets - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+            let corner_1 = row * conv2d_few_channels_f32_params.stride_y;  // implicit_gemm.py:114
+            let tap = offsets / channels_1;  // implicit_gemm.py:41
+            let tap_row = tap / t_2;  // implicit_gemm.py:69
+            let down = tap_row * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_few_channels_f32_params.stride_x;  // implicit_gemm.py:114
+            let tap_col = tap % t_2;  // implicit_gemm.py:69
+            let across = tap_col * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
+            let channel = select(channels_1, offsets - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
             var pixels = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_1) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_1) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index) * conv2d_few_channels_f32_params.x_extent_2 + index_1) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel];
             }
-            let tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            let down_1 = tap_row_1 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-            let index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            let across_1 = tap_col_1 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-            let index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            let channel_1 = select(channels_1, offsets_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            let down_1 = tap_row_1 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+            let index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            let across_1 = tap_col_1 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+            let index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            let channel_1 = select(channels_1, offsets_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_1 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_2) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_3) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_1) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_2) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_3) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_1 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_2) * conv2d_few_channels_f32_params.x_extent_2 + index_3) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_1];
             }
-            let tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            let down_2 = tap_row_2 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-            let index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            let across_2 = tap_col_2 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-            let index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            let channel_2 = select(channels_1, offsets_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            let down_2 = tap_row_2 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+            let index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            let across_2 = tap_col_2 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+            let index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            let channel_2 = select(channels_1, offsets_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_2 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_4) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_5) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_2) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_4) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_5) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_2 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_4) * conv2d_few_channels_f32_params.x_extent_2 + index_5) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_2];
             }
-            let tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            let down_3 = tap_row_3 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-            let index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            let across_3 = tap_col_3 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-            let index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            let channel_3 = select(channels_1, offsets_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            let down_3 = tap_row_3 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+            let index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            let across_3 = tap_col_3 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+            let index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            let channel_3 = select(channels_1, offsets_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_6) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_7) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_3) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_6) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_7) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_3 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_6) * conv2d_few_channels_f32_params.x_extent_2 + index_7) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -1544,26 +1544,26 @@ fn conv2d_few_channels_f32(
         }
         let offsets_4 = tid >> 4u;
         let start = (tid & 15) * 4;
-        let tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        let weight_channel = select(channels_1, offsets_4 - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
-        let index = first + start;  // implicit_gemm.py:62
+        let tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        let weight_channel = select(channels_1, offsets_4 - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
+        let index = first + start;  // implicit_gemm.py:80
         var weights = 0.0;
-        if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+        if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
             weights = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index];
         }
         let index_1 = first + (start + 1);
         var weights_1 = 0.0;
-        if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_1) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+        if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_1) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
             weights_1 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_1];
         }
         let index_2 = first + (start + 2);
         var weights_2 = 0.0;
-        if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_2) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+        if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_2) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
             weights_2 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_2];
         }
         let index_3 = first + (start + 3);
         var weights_3 = 0.0;
-        if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_3) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+        if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_3) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
             weights_3 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_3];
         }
         ahead[0] = weights;
@@ -1571,7 +1571,7 @@ fn conv2d_few_channels_f32(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_few_channels_f32_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -1594,70 +1594,70 @@ fn conv2d_few_channels_f32(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_few_channels_f32_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let t_2 = max(conv2d_few_channels_f32_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_few_channels_f32_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let t_2 = max(conv2d_few_channels_f32_params.kernel_width, 1);  // implicit_gemm.py:69
             let offsets = (tid & 1) * 4;
-            let index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            let offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            let index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            let offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            let index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            let offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            let index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            let index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            let offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            let index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            let offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            let index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            let offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            let index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_few_channels_f32_params.stride_y;  // implicit_gemm.py:96
-                let tap = index / channels_1;  // implicit_gemm.py:23
-                let tap_row = tap / t_2;  // implicit_gemm.py:51
-                let down = tap_row * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-                let index_4 = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_few_channels_f32_params.stride_x;  // implicit_gemm.py:96
-                let tap_col = tap % t_2;  // implicit_gemm.py:51
-                let across = tap_col * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-                let index_5 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = select(channels_1, index - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+                let corner_1 = row * conv2d_few_channels_f32_params.stride_y;  // implicit_gemm.py:114
+                let tap = index / channels_1;  // implicit_gemm.py:41
+                let tap_row = tap / t_2;  // implicit_gemm.py:69
+                let down = tap_row * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+                let index_4 = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_few_channels_f32_params.stride_x;  // implicit_gemm.py:114
+                let tap_col = tap % t_2;  // implicit_gemm.py:69
+                let across = tap_col * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+                let index_5 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = select(channels_1, index - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_4) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_5) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_4) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_5) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_4) * conv2d_few_channels_f32_params.x_extent_2 + index_5) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel];
                 }
-                let tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                let down_1 = tap_row_1 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-                let index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                let across_1 = tap_col_1 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-                let index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                let channel_1 = select(channels_1, index_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                let down_1 = tap_row_1 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+                let index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                let across_1 = tap_col_1 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+                let index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                let channel_1 = select(channels_1, index_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_1 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_6) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_7) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_1) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_6) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_7) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_6) * conv2d_few_channels_f32_params.x_extent_2 + index_7) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_1];
                 }
-                let tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                let down_2 = tap_row_2 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-                let index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                let across_2 = tap_col_2 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-                let index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                let channel_2 = select(channels_1, index_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                let down_2 = tap_row_2 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+                let index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                let across_2 = tap_col_2 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+                let index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                let channel_2 = select(channels_1, index_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_2 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_8) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_9) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_2) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_8) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_9) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_8) * conv2d_few_channels_f32_params.x_extent_2 + index_9) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_2];
                 }
-                let tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                let down_3 = tap_row_3 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:52
-                let index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                let across_3 = tap_col_3 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:52
-                let index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                let channel_3 = select(channels_1, index_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                let down_3 = tap_row_3 * conv2d_few_channels_f32_params.dilation_y - conv2d_few_channels_f32_params.pad_top;  // implicit_gemm.py:70
+                let index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                let across_3 = tap_col_3 * conv2d_few_channels_f32_params.dilation_x - conv2d_few_channels_f32_params.pad_left;  // implicit_gemm.py:70
+                let index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                let channel_3 = select(channels_1, index_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0) && u32(index_10) < u32(conv2d_few_channels_f32_params.x_extent_1) && u32(index_11) < u32(conv2d_few_channels_f32_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3) && u32(channel_3) < u32(conv2d_few_channels_f32_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_params.x_extent_0)) & (u32(index_10) < u32(conv2d_few_channels_f32_params.x_extent_1)) & (u32(index_11) < u32(conv2d_few_channels_f32_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_few_channels_f32_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = conv2d_few_channels_f32_x[(((image * conv2d_few_channels_f32_params.x_extent_1 + index_10) * conv2d_few_channels_f32_params.x_extent_2 + index_11) * conv2d_few_channels_f32_params.x_extent_3 + group) * conv2d_few_channels_f32_params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -1667,27 +1667,27 @@ fn conv2d_few_channels_f32(
             }
             let offsets_4 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            let tap = index_4 / channels_1;  // implicit_gemm.py:23
-            let weight_channel = select(channels_1, index_4 - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:24
-            let index_5 = first + start;  // implicit_gemm.py:62
+            let index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            let tap = index_4 / channels_1;  // implicit_gemm.py:41
+            let weight_channel = select(channels_1, index_4 - tap * channels_1, tap < conv2d_few_channels_f32_params.w_extent_0);  // implicit_gemm.py:42
+            let index_5 = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
-            if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_5) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+            if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_5) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
                 weights = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_5];
             }
             let index_6 = first + (start + 1);
             var weights_1 = 0.0;
-            if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_6) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+            if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_6) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
                 weights_1 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_6];
             }
             let index_7 = first + (start + 2);
             var weights_2 = 0.0;
-            if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_7) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+            if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_7) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
                 weights_2 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_7];
             }
             let index_8 = first + (start + 3);
             var weights_3 = 0.0;
-            if u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2) && u32(index_8) < u32(conv2d_few_channels_f32_params.w_extent_3) {
+            if (u32(tap) < u32(conv2d_few_channels_f32_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_params.w_extent_2)) & (u32(index_8) < u32(conv2d_few_channels_f32_params.w_extent_3)) {
                 weights_3 = conv2d_few_channels_f32_w[((tap * conv2d_few_channels_f32_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_params.w_extent_2 + group) * conv2d_few_channels_f32_params.w_extent_3 + index_8];
             }
             ahead[0] = weights;
@@ -1695,7 +1695,7 @@ fn conv2d_few_channels_f32(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_few_channels_f32_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -1743,26 +1743,26 @@ fn conv2d_few_channels_f32(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
-        if u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_few_channels_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_few_channels_f32_params.bias_extent_1)) {
             bias_tile_1 = conv2d_few_channels_f32_bias[group * conv2d_few_channels_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))];
         }
         var bias_tile_2 = 0.0;
-        if u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_few_channels_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 1)) < u32(conv2d_few_channels_f32_params.bias_extent_1)) {
             bias_tile_2 = conv2d_few_channels_f32_bias[group * conv2d_few_channels_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 1))];
         }
         var bias_tile_3 = 0.0;
-        if u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_few_channels_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 2)) < u32(conv2d_few_channels_f32_params.bias_extent_1)) {
             bias_tile_3 = conv2d_few_channels_f32_bias[group * conv2d_few_channels_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 2))];
         }
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_few_channels_f32_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_few_channels_f32_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4 + 3)) < u32(conv2d_few_channels_f32_params.bias_extent_1)) {
             bias_tile_4 = conv2d_few_channels_f32_bias[group * conv2d_few_channels_f32_params.bias_extent_1 + (first + (j * 32 + thread_col * 4 + 3))];
         }
         bias_tile[j * 4] = bias_tile_1;
@@ -1778,27 +1778,27 @@ fn conv2d_few_channels_f32(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0) && u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1) && u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3) && u32(index) < u32(conv2d_few_channels_f32_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3)) & (u32(index) < u32(conv2d_few_channels_f32_params.out_extent_4)) {
                 conv2d_few_channels_f32_out[(((image * conv2d_few_channels_f32_params.out_extent_1 + row) * conv2d_few_channels_f32_params.out_extent_2 + col) * conv2d_few_channels_f32_params.out_extent_3 + group) * conv2d_few_channels_f32_params.out_extent_4 + index] = acc_2[i * 8 + j * 4];
             }
             let index_1 = first + (j * 32 + thread_col * 4 + 1);
-            if u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0) && u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1) && u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3) && u32(index_1) < u32(conv2d_few_channels_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3)) & (u32(index_1) < u32(conv2d_few_channels_f32_params.out_extent_4)) {
                 conv2d_few_channels_f32_out[(((image * conv2d_few_channels_f32_params.out_extent_1 + row) * conv2d_few_channels_f32_params.out_extent_2 + col) * conv2d_few_channels_f32_params.out_extent_3 + group) * conv2d_few_channels_f32_params.out_extent_4 + index_1] = acc_2[i * 8 + (j * 4 + 1)];
             }
             let index_2 = first + (j * 32 + thread_col * 4 + 2);
-            if u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0) && u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1) && u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3) && u32(index_2) < u32(conv2d_few_channels_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3)) & (u32(index_2) < u32(conv2d_few_channels_f32_params.out_extent_4)) {
                 conv2d_few_channels_f32_out[(((image * conv2d_few_channels_f32_params.out_extent_1 + row) * conv2d_few_channels_f32_params.out_extent_2 + col) * conv2d_few_channels_f32_params.out_extent_3 + group) * conv2d_few_channels_f32_params.out_extent_4 + index_2] = acc_2[i * 8 + (j * 4 + 2)];
             }
             let index_3 = first + (j * 32 + thread_col * 4 + 3);
-            if u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0) && u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1) && u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2) && u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3) && u32(index_3) < u32(conv2d_few_channels_f32_params.out_extent_4) {
+            if (u32(image) < u32(conv2d_few_channels_f32_params.out_extent_0)) & (u32(row) < u32(conv2d_few_channels_f32_params.out_extent_1)) & (u32(col) < u32(conv2d_few_channels_f32_params.out_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_params.out_extent_3)) & (u32(index_3) < u32(conv2d_few_channels_f32_params.out_extent_4)) {
                 conv2d_few_channels_f32_out[(((image * conv2d_few_channels_f32_params.out_extent_1 + row) * conv2d_few_channels_f32_params.out_extent_2 + col) * conv2d_few_channels_f32_params.out_extent_3 + group) * conv2d_few_channels_f32_params.out_extent_4 + index_3] = acc_2[i * 8 + (j * 4 + 3)];
             }
         }
@@ -1848,7 +1848,7 @@ var<workgroup> conv2d_few_channels_f32_wide_rows_weights_staged: array<vec4<f32>
 //
 // bias is (groups, filters). Launch (ceil(out's pixels / PIXELS), groups, ceil(filters / FILTERS)) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:68
+// From implicit_gemm.py:86
 @compute @workgroup_size(128)
 fn conv2d_few_channels_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1874,12 +1874,12 @@ fn conv2d_few_channels_f32_wide_rows(
     let tid = i32(local_index);
     let thread_row = tid >> 3u;
     let thread_col = tid & 7;
-    let first = block_1 * 64;  // implicit_gemm.py:91
-    let t = max(conv2d_few_channels_f32_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:94
-    let t_1 = max(conv2d_few_channels_f32_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:95
-    let taps = conv2d_few_channels_f32_wide_rows_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:109
+    let t = max(conv2d_few_channels_f32_wide_rows_params.out_extent_2, 1);  // implicit_gemm.py:112
+    let t_1 = max(conv2d_few_channels_f32_wide_rows_params.out_extent_1, 1);  // implicit_gemm.py:113
+    let taps = conv2d_few_channels_f32_wide_rows_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_few_channels_f32_wide_rows_params.w_extent_1;
-    let steps = (taps * channels + 7) >> 3u;  // implicit_gemm.py:46
+    let steps = (taps * channels + 7) >> 3u;  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
@@ -1887,7 +1887,7 @@ fn conv2d_few_channels_f32_wide_rows(
             }
         }
     }
-    workgroupBarrier();  // implicit_gemm.py:49
+    workgroupBarrier();  // implicit_gemm.py:67
     for (var k = 0; k < 4; k++) {
         ahead[k] = 0.0;
     }
@@ -1895,66 +1895,66 @@ fn conv2d_few_channels_f32_wide_rows(
         ahead_1[k] = 0.0;
     }
     if steps > 0 {
-        let channels_1 = max(conv2d_few_channels_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:20
-        let t_2 = max(conv2d_few_channels_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:51
+        let channels_1 = max(conv2d_few_channels_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:38
+        let t_2 = max(conv2d_few_channels_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:69
         let offsets = (tid & 1) * 4;
-        let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+        let offsets_1 = offsets + 1;  // implicit_gemm.py:68
         let offsets_2 = offsets + 2;
         let offsets_3 = offsets + 3;
         for (var part = 0; part < 2; part++) {
-            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let corner_1 = row * conv2d_few_channels_f32_wide_rows_params.stride_y;  // implicit_gemm.py:96
-            let tap = offsets / channels_1;  // implicit_gemm.py:23
-            let tap_row = tap / t_2;  // implicit_gemm.py:51
-            let down = tap_row * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-            let index = corner_1 + down;  // implicit_gemm.py:60
-            let col = pixel % t;  // implicit_gemm.py:94
-            let corner_2 = col * conv2d_few_channels_f32_wide_rows_params.stride_x;  // implicit_gemm.py:96
-            let tap_col = tap % t_2;  // implicit_gemm.py:51
-            let across = tap_col * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-            let index_1 = corner_2 + across;  // implicit_gemm.py:60
-            let channel = select(channels_1, offsets - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+            let corner_1 = row * conv2d_few_channels_f32_wide_rows_params.stride_y;  // implicit_gemm.py:114
+            let tap = offsets / channels_1;  // implicit_gemm.py:41
+            let tap_row = tap / t_2;  // implicit_gemm.py:69
+            let down = tap_row * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+            let index = corner_1 + down;  // implicit_gemm.py:78
+            let col = pixel % t;  // implicit_gemm.py:112
+            let corner_2 = col * conv2d_few_channels_f32_wide_rows_params.stride_x;  // implicit_gemm.py:114
+            let tap_col = tap % t_2;  // implicit_gemm.py:69
+            let across = tap_col * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+            let index_1 = corner_2 + across;  // implicit_gemm.py:78
+            let channel = select(channels_1, offsets - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
             var pixels = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_1) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel];
             }
-            let tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:23
-            let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-            let down_1 = tap_row_1 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-            let index_2 = corner_1 + down_1;  // implicit_gemm.py:60
-            let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-            let across_1 = tap_col_1 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-            let index_3 = corner_2 + across_1;  // implicit_gemm.py:60
-            let channel_1 = select(channels_1, offsets_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_1 = offsets_1 / channels_1;  // implicit_gemm.py:41
+            let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+            let down_1 = tap_row_1 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+            let index_2 = corner_1 + down_1;  // implicit_gemm.py:78
+            let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+            let across_1 = tap_col_1 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+            let index_3 = corner_2 + across_1;  // implicit_gemm.py:78
+            let channel_1 = select(channels_1, offsets_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_1 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_1 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_2) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_3) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_1];
             }
-            let tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:23
-            let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-            let down_2 = tap_row_2 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-            let index_4 = corner_1 + down_2;  // implicit_gemm.py:60
-            let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-            let across_2 = tap_col_2 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-            let index_5 = corner_2 + across_2;  // implicit_gemm.py:60
-            let channel_2 = select(channels_1, offsets_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_2 = offsets_2 / channels_1;  // implicit_gemm.py:41
+            let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+            let down_2 = tap_row_2 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+            let index_4 = corner_1 + down_2;  // implicit_gemm.py:78
+            let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+            let across_2 = tap_col_2 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+            let index_5 = corner_2 + across_2;  // implicit_gemm.py:78
+            let channel_2 = select(channels_1, offsets_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_2 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_4) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_4) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_2 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_4) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_5) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_2];
             }
-            let tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:23
-            let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-            let down_3 = tap_row_3 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-            let index_6 = corner_1 + down_3;  // implicit_gemm.py:60
-            let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-            let across_3 = tap_col_3 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-            let index_7 = corner_2 + across_3;  // implicit_gemm.py:60
-            let channel_3 = select(channels_1, offsets_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+            let tap_3 = offsets_3 / channels_1;  // implicit_gemm.py:41
+            let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+            let down_3 = tap_row_3 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+            let index_6 = corner_1 + down_3;  // implicit_gemm.py:78
+            let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+            let across_3 = tap_col_3 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+            let index_7 = corner_2 + across_3;  // implicit_gemm.py:78
+            let channel_3 = select(channels_1, offsets_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_6) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_7) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_6) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_7) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_3 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_6) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_7) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_3];
             }
             ahead_1[part * 4] = pixels;
@@ -1964,14 +1964,14 @@ fn conv2d_few_channels_f32_wide_rows(
         }
         let offsets_4 = tid >> 4u;
         let start = (tid & 15) * 4;
-        let tap = offsets_4 / channels_1;  // implicit_gemm.py:23
-        let weight_channel = select(channels_1, offsets_4 - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
-        let index = first + start;  // implicit_gemm.py:62
+        let tap = offsets_4 / channels_1;  // implicit_gemm.py:41
+        let weight_channel = select(channels_1, offsets_4 - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
+        let index = first + start;  // implicit_gemm.py:80
         var weights = 0.0;
         var weights_1 = 0.0;
         var weights_2 = 0.0;
         var weights_3 = 0.0;
-        if u32(tap) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_3) {
+        if (u32(tap) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_3)) {
             let w_run = conv2d_few_channels_f32_wide_rows_w[(((tap * conv2d_few_channels_f32_wide_rows_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_wide_rows_params.w_extent_2 + group) * conv2d_few_channels_f32_wide_rows_params.w_extent_3 + index) >> 2u];
             weights = w_run.x;
             weights_1 = w_run.y;
@@ -1983,7 +1983,7 @@ fn conv2d_few_channels_f32_wide_rows(
         ahead[2] = weights_2;
         ahead[3] = weights_3;
     }
-    if steps > 0 {  // implicit_gemm.py:49
+    if steps > 0 {  // implicit_gemm.py:67
         let start = (tid & 1) * 4;
         for (var part = 0; part < 2; part++) {
             conv2d_few_channels_f32_wide_rows_pixels_staged[((part * 64 + (tid >> 1u)) * 12 + start) >> 2u] = vec4<f32>(
@@ -2006,70 +2006,70 @@ fn conv2d_few_channels_f32_wide_rows(
         workgroupBarrier();
         if steps - step > 1 {
             let step_1 = step + 1;
-            let channels_1 = max(conv2d_few_channels_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:20
-            let t_2 = max(conv2d_few_channels_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:51
+            let channels_1 = max(conv2d_few_channels_f32_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:38
+            let t_2 = max(conv2d_few_channels_f32_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:69
             let offsets = (tid & 1) * 4;
-            let index = step_1 * 8 + offsets;  // implicit_gemm.py:22
-            let offsets_1 = offsets + 1;  // implicit_gemm.py:50
-            let index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:22
-            let offsets_2 = offsets + 2;  // implicit_gemm.py:50
-            let index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:22
-            let offsets_3 = offsets + 3;  // implicit_gemm.py:50
-            let index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:22
+            let index = step_1 * 8 + offsets;  // implicit_gemm.py:40
+            let offsets_1 = offsets + 1;  // implicit_gemm.py:68
+            let index_1 = step_1 * 8 + offsets_1;  // implicit_gemm.py:40
+            let offsets_2 = offsets + 2;  // implicit_gemm.py:68
+            let index_2 = step_1 * 8 + offsets_2;  // implicit_gemm.py:40
+            let offsets_3 = offsets + 3;  // implicit_gemm.py:68
+            let index_3 = step_1 * 8 + offsets_3;  // implicit_gemm.py:40
             for (var part = 0; part < 2; part++) {
-                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:92
-                let line = pixel / t;  // implicit_gemm.py:94
-                let image = line / t_1;  // implicit_gemm.py:95
+                let pixel = block_3 * 128 + (part * 64 + (tid >> 1u));  // implicit_gemm.py:110
+                let line = pixel / t;  // implicit_gemm.py:112
+                let image = line / t_1;  // implicit_gemm.py:113
                 let row = line % t_1;
-                let corner_1 = row * conv2d_few_channels_f32_wide_rows_params.stride_y;  // implicit_gemm.py:96
-                let tap = index / channels_1;  // implicit_gemm.py:23
-                let tap_row = tap / t_2;  // implicit_gemm.py:51
-                let down = tap_row * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-                let index_4 = corner_1 + down;  // implicit_gemm.py:60
-                let col = pixel % t;  // implicit_gemm.py:94
-                let corner_2 = col * conv2d_few_channels_f32_wide_rows_params.stride_x;  // implicit_gemm.py:96
-                let tap_col = tap % t_2;  // implicit_gemm.py:51
-                let across = tap_col * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-                let index_5 = corner_2 + across;  // implicit_gemm.py:60
-                let channel = select(channels_1, index - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+                let corner_1 = row * conv2d_few_channels_f32_wide_rows_params.stride_y;  // implicit_gemm.py:114
+                let tap = index / channels_1;  // implicit_gemm.py:41
+                let tap_row = tap / t_2;  // implicit_gemm.py:69
+                let down = tap_row * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+                let index_4 = corner_1 + down;  // implicit_gemm.py:78
+                let col = pixel % t;  // implicit_gemm.py:112
+                let corner_2 = col * conv2d_few_channels_f32_wide_rows_params.stride_x;  // implicit_gemm.py:114
+                let tap_col = tap % t_2;  // implicit_gemm.py:69
+                let across = tap_col * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+                let index_5 = corner_2 + across;  // implicit_gemm.py:78
+                let channel = select(channels_1, index - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_4) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_4) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_4) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_5) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel];
                 }
-                let tap_1 = index_1 / channels_1;  // implicit_gemm.py:23
-                let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:51
-                let down_1 = tap_row_1 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-                let index_6 = corner_1 + down_1;  // implicit_gemm.py:60
-                let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:51
-                let across_1 = tap_col_1 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-                let index_7 = corner_2 + across_1;  // implicit_gemm.py:60
-                let channel_1 = select(channels_1, index_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_1 = index_1 / channels_1;  // implicit_gemm.py:41
+                let tap_row_1 = tap_1 / t_2;  // implicit_gemm.py:69
+                let down_1 = tap_row_1 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+                let index_6 = corner_1 + down_1;  // implicit_gemm.py:78
+                let tap_col_1 = tap_1 % t_2;  // implicit_gemm.py:69
+                let across_1 = tap_col_1 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+                let index_7 = corner_2 + across_1;  // implicit_gemm.py:78
+                let channel_1 = select(channels_1, index_1 - tap_1 * channels_1, tap_1 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_1 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_6) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_7) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_6) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_7) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_1 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_6) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_7) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_1];
                 }
-                let tap_2 = index_2 / channels_1;  // implicit_gemm.py:23
-                let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:51
-                let down_2 = tap_row_2 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-                let index_8 = corner_1 + down_2;  // implicit_gemm.py:60
-                let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:51
-                let across_2 = tap_col_2 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-                let index_9 = corner_2 + across_2;  // implicit_gemm.py:60
-                let channel_2 = select(channels_1, index_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_2 = index_2 / channels_1;  // implicit_gemm.py:41
+                let tap_row_2 = tap_2 / t_2;  // implicit_gemm.py:69
+                let down_2 = tap_row_2 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+                let index_8 = corner_1 + down_2;  // implicit_gemm.py:78
+                let tap_col_2 = tap_2 % t_2;  // implicit_gemm.py:69
+                let across_2 = tap_col_2 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+                let index_9 = corner_2 + across_2;  // implicit_gemm.py:78
+                let channel_2 = select(channels_1, index_2 - tap_2 * channels_1, tap_2 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_2 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_8) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_9) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_8) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_9) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_2 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_8) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_9) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_2];
                 }
-                let tap_3 = index_3 / channels_1;  // implicit_gemm.py:23
-                let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:51
-                let down_3 = tap_row_3 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:52
-                let index_10 = corner_1 + down_3;  // implicit_gemm.py:60
-                let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:51
-                let across_3 = tap_col_3 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:52
-                let index_11 = corner_2 + across_3;  // implicit_gemm.py:60
-                let channel_3 = select(channels_1, index_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
+                let tap_3 = index_3 / channels_1;  // implicit_gemm.py:41
+                let tap_row_3 = tap_3 / t_2;  // implicit_gemm.py:69
+                let down_3 = tap_row_3 * conv2d_few_channels_f32_wide_rows_params.dilation_y - conv2d_few_channels_f32_wide_rows_params.pad_top;  // implicit_gemm.py:70
+                let index_10 = corner_1 + down_3;  // implicit_gemm.py:78
+                let tap_col_3 = tap_3 % t_2;  // implicit_gemm.py:69
+                let across_3 = tap_col_3 * conv2d_few_channels_f32_wide_rows_params.dilation_x - conv2d_few_channels_f32_wide_rows_params.pad_left;  // implicit_gemm.py:70
+                let index_11 = corner_2 + across_3;  // implicit_gemm.py:78
+                let channel_3 = select(channels_1, index_3 - tap_3 * channels_1, tap_3 < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
                 var pixels_3 = 0.0;
-                if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0) && u32(index_10) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1) && u32(index_11) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3) && u32(channel_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+                if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_0)) & (u32(index_10) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_1)) & (u32(index_11) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_few_channels_f32_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                     pixels_3 = conv2d_few_channels_f32_wide_rows_x[(((image * conv2d_few_channels_f32_wide_rows_params.x_extent_1 + index_10) * conv2d_few_channels_f32_wide_rows_params.x_extent_2 + index_11) * conv2d_few_channels_f32_wide_rows_params.x_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.x_extent_4 + channel_3];
                 }
                 ahead_1[part * 4] = pixels;
@@ -2079,15 +2079,15 @@ fn conv2d_few_channels_f32_wide_rows(
             }
             let offsets_4 = tid >> 4u;
             let start = (tid & 15) * 4;
-            let index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:22
-            let tap = index_4 / channels_1;  // implicit_gemm.py:23
-            let weight_channel = select(channels_1, index_4 - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:24
-            let index_5 = first + start;  // implicit_gemm.py:62
+            let index_4 = step_1 * 8 + offsets_4;  // implicit_gemm.py:40
+            let tap = index_4 / channels_1;  // implicit_gemm.py:41
+            let weight_channel = select(channels_1, index_4 - tap * channels_1, tap < conv2d_few_channels_f32_wide_rows_params.w_extent_0);  // implicit_gemm.py:42
+            let index_5 = first + start;  // implicit_gemm.py:80
             var weights = 0.0;
             var weights_1 = 0.0;
             var weights_2 = 0.0;
             var weights_3 = 0.0;
-            if u32(tap) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_0) && u32(weight_channel) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_2) && u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_3) {
+            if (u32(tap) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_2)) & (u32(index_5) < u32(conv2d_few_channels_f32_wide_rows_params.w_extent_3)) {
                 let w_run = conv2d_few_channels_f32_wide_rows_w[(((tap * conv2d_few_channels_f32_wide_rows_params.w_extent_1 + weight_channel) * conv2d_few_channels_f32_wide_rows_params.w_extent_2 + group) * conv2d_few_channels_f32_wide_rows_params.w_extent_3 + index_5) >> 2u];
                 weights = w_run.x;
                 weights_1 = w_run.y;
@@ -2099,7 +2099,7 @@ fn conv2d_few_channels_f32_wide_rows(
             ahead[2] = weights_2;
             ahead[3] = weights_3;
         }
-        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 2; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_few_channels_f32_wide_rows_pixels_staged[(stage * 1536 + ((i * 16 + thread_row) * 12 + k * 4)) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -2147,17 +2147,17 @@ fn conv2d_few_channels_f32_wide_rows(
     for (var i = 0; i < 8; i++) {
         for (var j = 0; j < 2; j++) {
             for (var jj = 0; jj < 4; jj++) {
-                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:64
+                let acc_3 = acc[i * 8 + (j * 4 + jj)];  // implicit_gemm.py:82
                 acc_1[i * 8 + (j * 4 + jj)] = acc_3;
             }
         }
     }
-    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:100
+    for (var j = 0; j < 2; j++) {  // implicit_gemm.py:118
         var bias_tile_1 = 0.0;
         var bias_tile_2 = 0.0;
         var bias_tile_3 = 0.0;
         var bias_tile_4 = 0.0;
-        if u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.bias_extent_0) && u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_few_channels_f32_wide_rows_params.bias_extent_1) {
+        if (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.bias_extent_0)) & (u32(first + (j * 32 + thread_col * 4)) < u32(conv2d_few_channels_f32_wide_rows_params.bias_extent_1)) {
             let bias_run = conv2d_few_channels_f32_wide_rows_bias[(group * conv2d_few_channels_f32_wide_rows_params.bias_extent_1 + (first + (j * 32 + thread_col * 4))) >> 2u];
             bias_tile_1 = bias_run.x;
             bias_tile_2 = bias_run.y;
@@ -2177,15 +2177,15 @@ fn conv2d_few_channels_f32_wide_rows(
             }
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:101
-        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:92
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:119
+        let pixel = block_3 * 128 + (i * 16 + thread_row);  // implicit_gemm.py:110
         for (var j = 0; j < 2; j++) {
-            let line = pixel / t;  // implicit_gemm.py:94
-            let image = line / t_1;  // implicit_gemm.py:95
+            let line = pixel / t;  // implicit_gemm.py:112
+            let image = line / t_1;  // implicit_gemm.py:113
             let row = line % t_1;
-            let col = pixel % t;  // implicit_gemm.py:94
-            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:101
-            if u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_0) && u32(row) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_1) && u32(col) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_2) && u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_3) && u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_4) {
+            let col = pixel % t;  // implicit_gemm.py:112
+            let index = first + (j * 32 + thread_col * 4);  // implicit_gemm.py:119
+            if (u32(image) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_0)) & (u32(row) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_1)) & (u32(col) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_2)) & (u32(group) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_3)) & (u32(index) < u32(conv2d_few_channels_f32_wide_rows_params.out_extent_4)) {
                 conv2d_few_channels_f32_wide_rows_out[((((image * conv2d_few_channels_f32_wide_rows_params.out_extent_1 + row) * conv2d_few_channels_f32_wide_rows_params.out_extent_2 + col) * conv2d_few_channels_f32_wide_rows_params.out_extent_3 + group) * conv2d_few_channels_f32_wide_rows_params.out_extent_4 + index) >> 2u] = vec4<f32>(
                     acc_2[i * 8 + j * 4],
                     acc_2[i * 8 + (j * 4 + 1)],
@@ -2241,7 +2241,7 @@ var<workgroup> conv2d_boxes_f16_weights_staged: array<vec4<f32>, 256>;
 // Launch a block for each box along those three axes, each group, and each FILTERS filters.
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 @compute @workgroup_size(128)
 fn conv2d_boxes_f16(
     @builtin(local_invocation_index) local_index: u32,
@@ -2269,62 +2269,62 @@ fn conv2d_boxes_f16(
     let tid = i32(local_index);
     let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
     let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
-    let row = block_6 * 8;  // implicit_gemm.py:128
+    let row = block_6 * 8;  // implicit_gemm.py:146
     let col = block_4 * 8;
-    let first = block_1 * 64;  // implicit_gemm.py:129
-    let taps = conv2d_boxes_f16_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:147
+    let taps = conv2d_boxes_f16_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_boxes_f16_params.w_extent_1;
-    let steps = taps * ((channels + 15) >> 4u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 15) >> 4u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var jj = 0; jj < 4; jj++) {
             acc[i * 4 + jj] = 0.0;
         }
     }
-    let channels_1 = max(conv2d_boxes_f16_params.w_extent_1, 1);  // implicit_gemm.py:20
-    let chunks = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:25
-    let t = max(conv2d_boxes_f16_params.kernel_width, 1);  // implicit_gemm.py:51
-    let chunks_1 = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:25
+    let channels_1 = max(conv2d_boxes_f16_params.w_extent_1, 1);  // implicit_gemm.py:38
+    let chunks = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:43
+    let t = max(conv2d_boxes_f16_params.kernel_width, 1);  // implicit_gemm.py:69
+    let chunks_1 = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:43
     let offsets = (tid & 3) * 4;
-    let offsets_1 = offsets + 1;  // implicit_gemm.py:50
+    let offsets_1 = offsets + 1;  // implicit_gemm.py:68
     let offsets_2 = offsets + 2;
     let offsets_3 = offsets + 3;
     let start = (tid & 15) * 4;
-    let index = first + start;  // implicit_gemm.py:62
+    let index = first + start;  // implicit_gemm.py:80
     let index_1 = first + (start + 1);
     let index_2 = first + (start + 2);
     let index_3 = first + (start + 3);
-    for (var step = 0; step < steps; step++) {  // implicit_gemm.py:49
-        let tap = step / chunks;  // implicit_gemm.py:26
-        let tap_row = tap / t;  // implicit_gemm.py:51
+    for (var step = 0; step < steps; step++) {  // implicit_gemm.py:67
+        let tap = step / chunks;  // implicit_gemm.py:44
+        let tap_row = tap / t;  // implicit_gemm.py:69
         let tap_col = tap % t;
-        let down = tap_row * conv2d_boxes_f16_params.dilation_y - conv2d_boxes_f16_params.pad_top;  // implicit_gemm.py:52
+        let down = tap_row * conv2d_boxes_f16_params.dilation_y - conv2d_boxes_f16_params.pad_top;  // implicit_gemm.py:70
         let across = tap_col * conv2d_boxes_f16_params.dilation_x - conv2d_boxes_f16_params.pad_left;
-        let weight_tap = step / chunks_1;  // implicit_gemm.py:26
+        let weight_tap = step / chunks_1;  // implicit_gemm.py:44
         workgroupBarrier();
         for (var part = 0; part < 2; part++) {
             let pixel = part * 32 + (tid >> 2u);
-            let corner_1 = row + (pixel >> 3u);  // implicit_gemm.py:131
-            let index_4 = corner_1 + down;  // implicit_gemm.py:60
-            let corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            let index_5 = corner_2 + across;  // implicit_gemm.py:60
-            let channel = step % chunks * 16 + offsets;  // implicit_gemm.py:26
+            let corner_1 = row + (pixel >> 3u);  // implicit_gemm.py:149
+            let index_4 = corner_1 + down;  // implicit_gemm.py:78
+            let corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            let index_5 = corner_2 + across;  // implicit_gemm.py:78
+            let channel = step % chunks * 16 + offsets;  // implicit_gemm.py:44
             var pixels = 0.0;
-            if u32(image) < u32(conv2d_boxes_f16_params.x_extent_0) && u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1) && u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.x_extent_3) && u32(channel) < u32(conv2d_boxes_f16_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_boxes_f16_params.x_extent_0)) & (u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1)) & (u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.x_extent_3)) & (u32(channel) < u32(conv2d_boxes_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels = unpack2x16float(conv2d_boxes_f16_x[((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel) >> 1u] >> u32((((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel) & 1) * 16)).x;
             }
-            let channel_1 = step % chunks * 16 + offsets_1;  // implicit_gemm.py:26
+            let channel_1 = step % chunks * 16 + offsets_1;  // implicit_gemm.py:44
             var pixels_1 = 0.0;
-            if u32(image) < u32(conv2d_boxes_f16_params.x_extent_0) && u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1) && u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.x_extent_3) && u32(channel_1) < u32(conv2d_boxes_f16_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_boxes_f16_params.x_extent_0)) & (u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1)) & (u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.x_extent_3)) & (u32(channel_1) < u32(conv2d_boxes_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_1 = unpack2x16float(conv2d_boxes_f16_x[((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_1) >> 1u] >> u32((((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_1) & 1) * 16)).x;
             }
-            let channel_2 = step % chunks * 16 + offsets_2;  // implicit_gemm.py:26
+            let channel_2 = step % chunks * 16 + offsets_2;  // implicit_gemm.py:44
             var pixels_2 = 0.0;
-            if u32(image) < u32(conv2d_boxes_f16_params.x_extent_0) && u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1) && u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.x_extent_3) && u32(channel_2) < u32(conv2d_boxes_f16_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_boxes_f16_params.x_extent_0)) & (u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1)) & (u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.x_extent_3)) & (u32(channel_2) < u32(conv2d_boxes_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_2 = unpack2x16float(conv2d_boxes_f16_x[((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_2) >> 1u] >> u32((((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_2) & 1) * 16)).x;
             }
-            let channel_3 = step % chunks * 16 + offsets_3;  // implicit_gemm.py:26
+            let channel_3 = step % chunks * 16 + offsets_3;  // implicit_gemm.py:44
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_boxes_f16_params.x_extent_0) && u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1) && u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.x_extent_3) && u32(channel_3) < u32(conv2d_boxes_f16_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_boxes_f16_params.x_extent_0)) & (u32(index_4) < u32(conv2d_boxes_f16_params.x_extent_1)) & (u32(index_5) < u32(conv2d_boxes_f16_params.x_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.x_extent_3)) & (u32(channel_3) < u32(conv2d_boxes_f16_params.x_extent_4)) {  // implicit_gemm.py:78
                 pixels_3 = unpack2x16float(conv2d_boxes_f16_x[((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_3) >> 1u] >> u32((((((image * conv2d_boxes_f16_params.x_extent_1 + index_4) * conv2d_boxes_f16_params.x_extent_2 + index_5) * conv2d_boxes_f16_params.x_extent_3 + group) * conv2d_boxes_f16_params.x_extent_4 + channel_3) & 1) * 16)).x;
             }
             conv2d_boxes_f16_pixels_staged[(pixel * 20 + offsets) >> 2u] = vec4<f32>(
@@ -2336,21 +2336,21 @@ fn conv2d_boxes_f16(
         }
         for (var part = 0; part < 2; part++) {
             let offsets_4 = part * 8 + (tid >> 4u);
-            let weight_channel = step % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:26
+            let weight_channel = step % chunks_1 * 16 + offsets_4;  // implicit_gemm.py:44
             var weights = 0.0;
-            if u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1) && u32(group) < u32(conv2d_boxes_f16_params.w_extent_2) && u32(index) < u32(conv2d_boxes_f16_params.w_extent_3) {  // implicit_gemm.py:62
+            if (u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_boxes_f16_params.w_extent_2)) & (u32(index) < u32(conv2d_boxes_f16_params.w_extent_3)) {  // implicit_gemm.py:80
                 weights = unpack2x16float(conv2d_boxes_f16_w[(((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index) >> 1u] >> u32(((((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index) & 1) * 16)).x;
             }
             var weights_1 = 0.0;
-            if u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1) && u32(group) < u32(conv2d_boxes_f16_params.w_extent_2) && u32(index_1) < u32(conv2d_boxes_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_boxes_f16_params.w_extent_2)) & (u32(index_1) < u32(conv2d_boxes_f16_params.w_extent_3)) {
                 weights_1 = unpack2x16float(conv2d_boxes_f16_w[(((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_1) >> 1u] >> u32(((((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_1) & 1) * 16)).x;
             }
             var weights_2 = 0.0;
-            if u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1) && u32(group) < u32(conv2d_boxes_f16_params.w_extent_2) && u32(index_2) < u32(conv2d_boxes_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_boxes_f16_params.w_extent_2)) & (u32(index_2) < u32(conv2d_boxes_f16_params.w_extent_3)) {
                 weights_2 = unpack2x16float(conv2d_boxes_f16_w[(((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_2) >> 1u] >> u32(((((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_2) & 1) * 16)).x;
             }
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0) && u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1) && u32(group) < u32(conv2d_boxes_f16_params.w_extent_2) && u32(index_3) < u32(conv2d_boxes_f16_params.w_extent_3) {
+            if (u32(weight_tap) < u32(conv2d_boxes_f16_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_boxes_f16_params.w_extent_1)) & (u32(group) < u32(conv2d_boxes_f16_params.w_extent_2)) & (u32(index_3) < u32(conv2d_boxes_f16_params.w_extent_3)) {
                 weights_3 = unpack2x16float(conv2d_boxes_f16_w[(((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_3) >> 1u] >> u32(((((weight_tap * conv2d_boxes_f16_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_params.w_extent_2 + group) * conv2d_boxes_f16_params.w_extent_3 + index_3) & 1) * 16)).x;
             }
             conv2d_boxes_f16_weights_staged[(offsets_4 * 64 + start) >> 2u] = vec4<f32>(
@@ -2361,7 +2361,7 @@ fn conv2d_boxes_f16(
             );
         }
         workgroupBarrier();
-        for (var k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 4; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_boxes_f16_pixels_staged[((i * 8 + thread_row) * 20 + k * 4) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -2385,24 +2385,24 @@ fn conv2d_boxes_f16(
     }
     for (var i = 0; i < 8; i++) {
         for (var jj = 0; jj < 4; jj++) {
-            let acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            let acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    var bias_tile_1 = 0.0;  // implicit_gemm.py:141
-    if u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0) && u32(first + thread_col * 4) < u32(conv2d_boxes_f16_params.bias_extent_1) {
+    var bias_tile_1 = 0.0;  // implicit_gemm.py:159
+    if (u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0)) & (u32(first + thread_col * 4) < u32(conv2d_boxes_f16_params.bias_extent_1)) {
         bias_tile_1 = unpack2x16float(conv2d_boxes_f16_bias[(group * conv2d_boxes_f16_params.bias_extent_1 + (first + thread_col * 4)) >> 1u] >> u32(((group * conv2d_boxes_f16_params.bias_extent_1 + (first + thread_col * 4)) & 1) * 16)).x;
     }
     var bias_tile_2 = 0.0;
-    if u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0) && u32(first + (thread_col * 4 + 1)) < u32(conv2d_boxes_f16_params.bias_extent_1) {
+    if (u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0)) & (u32(first + (thread_col * 4 + 1)) < u32(conv2d_boxes_f16_params.bias_extent_1)) {
         bias_tile_2 = unpack2x16float(conv2d_boxes_f16_bias[(group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 1))) >> 1u] >> u32(((group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 1))) & 1) * 16)).x;
     }
     var bias_tile_3 = 0.0;
-    if u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0) && u32(first + (thread_col * 4 + 2)) < u32(conv2d_boxes_f16_params.bias_extent_1) {
+    if (u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0)) & (u32(first + (thread_col * 4 + 2)) < u32(conv2d_boxes_f16_params.bias_extent_1)) {
         bias_tile_3 = unpack2x16float(conv2d_boxes_f16_bias[(group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 2))) >> 1u] >> u32(((group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 2))) & 1) * 16)).x;
     }
     var bias_tile_4 = 0.0;
-    if u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0) && u32(first + (thread_col * 4 + 3)) < u32(conv2d_boxes_f16_params.bias_extent_1) {
+    if (u32(group) < u32(conv2d_boxes_f16_params.bias_extent_0)) & (u32(first + (thread_col * 4 + 3)) < u32(conv2d_boxes_f16_params.bias_extent_1)) {
         bias_tile_4 = unpack2x16float(conv2d_boxes_f16_bias[(group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 3))) >> 1u] >> u32(((group * conv2d_boxes_f16_params.bias_extent_1 + (first + (thread_col * 4 + 3))) & 1) * 16)).x;
     }
     bias_tile[0] = bias_tile_1;
@@ -2415,29 +2415,29 @@ fn conv2d_boxes_f16(
             acc_2[i * 4 + jj] = acc_3;
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:142
-        if u32(image) < u32(conv2d_boxes_f16_params.out_extent_0) && u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1) && u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.out_extent_3) && u32(first + thread_col * 4) < u32(conv2d_boxes_f16_params.out_extent_4) {
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:160
+        if (u32(image) < u32(conv2d_boxes_f16_params.out_extent_0)) & (u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1)) & (u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.out_extent_3)) & (u32(first + thread_col * 4) < u32(conv2d_boxes_f16_params.out_extent_4)) {
             let at = (((image * conv2d_boxes_f16_params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3u))) * conv2d_boxes_f16_params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * conv2d_boxes_f16_params.out_extent_3 + group) * conv2d_boxes_f16_params.out_extent_4 + (first + thread_col * 4);
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc_2[i * 4]) << shift;
             atomicAnd(&conv2d_boxes_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&conv2d_boxes_f16_out[at >> 1u], bits);
         }
-        if u32(image) < u32(conv2d_boxes_f16_params.out_extent_0) && u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1) && u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.out_extent_3) && u32(first + (thread_col * 4 + 1)) < u32(conv2d_boxes_f16_params.out_extent_4) {
+        if (u32(image) < u32(conv2d_boxes_f16_params.out_extent_0)) & (u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1)) & (u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.out_extent_3)) & (u32(first + (thread_col * 4 + 1)) < u32(conv2d_boxes_f16_params.out_extent_4)) {
             let at = (((image * conv2d_boxes_f16_params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3u))) * conv2d_boxes_f16_params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * conv2d_boxes_f16_params.out_extent_3 + group) * conv2d_boxes_f16_params.out_extent_4 + (first + (thread_col * 4 + 1));
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc_2[i * 4 + 1]) << shift;
             atomicAnd(&conv2d_boxes_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&conv2d_boxes_f16_out[at >> 1u], bits);
         }
-        if u32(image) < u32(conv2d_boxes_f16_params.out_extent_0) && u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1) && u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.out_extent_3) && u32(first + (thread_col * 4 + 2)) < u32(conv2d_boxes_f16_params.out_extent_4) {
+        if (u32(image) < u32(conv2d_boxes_f16_params.out_extent_0)) & (u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1)) & (u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.out_extent_3)) & (u32(first + (thread_col * 4 + 2)) < u32(conv2d_boxes_f16_params.out_extent_4)) {
             let at = (((image * conv2d_boxes_f16_params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3u))) * conv2d_boxes_f16_params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * conv2d_boxes_f16_params.out_extent_3 + group) * conv2d_boxes_f16_params.out_extent_4 + (first + (thread_col * 4 + 2));
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc_2[i * 4 + 2]) << shift;
             atomicAnd(&conv2d_boxes_f16_out[at >> 1u], ~(0xFFFFu << shift));
             atomicOr(&conv2d_boxes_f16_out[at >> 1u], bits);
         }
-        if u32(image) < u32(conv2d_boxes_f16_params.out_extent_0) && u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1) && u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2) && u32(group) < u32(conv2d_boxes_f16_params.out_extent_3) && u32(first + (thread_col * 4 + 3)) < u32(conv2d_boxes_f16_params.out_extent_4) {
+        if (u32(image) < u32(conv2d_boxes_f16_params.out_extent_0)) & (u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_params.out_extent_1)) & (u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_params.out_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_params.out_extent_3)) & (u32(first + (thread_col * 4 + 3)) < u32(conv2d_boxes_f16_params.out_extent_4)) {
             let at = (((image * conv2d_boxes_f16_params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3u))) * conv2d_boxes_f16_params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * conv2d_boxes_f16_params.out_extent_3 + group) * conv2d_boxes_f16_params.out_extent_4 + (first + (thread_col * 4 + 3));
             let shift = u32((at & 1) * 16);
             let bits = encode_f16_f32(acc_2[i * 4 + 3]) << shift;
@@ -2492,7 +2492,7 @@ var<workgroup> conv2d_boxes_f16_wide_rows_weights_staged: array<vec4<f32>, 256>;
 // The stride is 1 unless x is FOLDED, to (batch, height / stride, stride, width / stride, all the rest),
 // where a tap's pixels are neighbours again. DEPTH must then divide the channels of a group.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From implicit_gemm.py:105
+// From implicit_gemm.py:123
 @compute @workgroup_size(128)
 fn conv2d_boxes_f16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -2520,44 +2520,44 @@ fn conv2d_boxes_f16_wide_rows(
     let tid = i32(local_index);
     let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
     let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
-    let row = block_6 * 8;  // implicit_gemm.py:128
+    let row = block_6 * 8;  // implicit_gemm.py:146
     let col = block_4 * 8;
-    let first = block_1 * 64;  // implicit_gemm.py:129
-    let taps = conv2d_boxes_f16_wide_rows_params.w_extent_0;  // implicit_gemm.py:45
+    let first = block_1 * 64;  // implicit_gemm.py:147
+    let taps = conv2d_boxes_f16_wide_rows_params.w_extent_0;  // implicit_gemm.py:63
     let channels = conv2d_boxes_f16_wide_rows_params.w_extent_1;
-    let steps = taps * ((channels + 15) >> 4u);  // implicit_gemm.py:46
+    let steps = taps * ((channels + 15) >> 4u);  // implicit_gemm.py:64
     for (var i = 0; i < 8; i++) {
         for (var jj = 0; jj < 4; jj++) {
             acc[i * 4 + jj] = 0.0;
         }
     }
-    let channels_1 = max(conv2d_boxes_f16_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:20
-    let chunks = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:25
-    let t = max(conv2d_boxes_f16_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:51
-    let chunks_1 = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:25
+    let channels_1 = max(conv2d_boxes_f16_wide_rows_params.w_extent_1, 1);  // implicit_gemm.py:38
+    let chunks = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:43
+    let t = max(conv2d_boxes_f16_wide_rows_params.kernel_width, 1);  // implicit_gemm.py:69
+    let chunks_1 = ((channels_1 - 1) >> 4u) + 1;  // implicit_gemm.py:43
     let offsets = (tid & 3) * 4;
     let start = (tid & 15) * 4;
-    let index = first + start;  // implicit_gemm.py:62
-    for (var step = 0; step < steps; step++) {  // implicit_gemm.py:49
-        let tap = step / chunks;  // implicit_gemm.py:26
-        let tap_row = tap / t;  // implicit_gemm.py:51
+    let index = first + start;  // implicit_gemm.py:80
+    for (var step = 0; step < steps; step++) {  // implicit_gemm.py:67
+        let tap = step / chunks;  // implicit_gemm.py:44
+        let tap_row = tap / t;  // implicit_gemm.py:69
         let tap_col = tap % t;
-        let down = tap_row * conv2d_boxes_f16_wide_rows_params.dilation_y - conv2d_boxes_f16_wide_rows_params.pad_top;  // implicit_gemm.py:52
+        let down = tap_row * conv2d_boxes_f16_wide_rows_params.dilation_y - conv2d_boxes_f16_wide_rows_params.pad_top;  // implicit_gemm.py:70
         let across = tap_col * conv2d_boxes_f16_wide_rows_params.dilation_x - conv2d_boxes_f16_wide_rows_params.pad_left;
-        let weight_tap = step / chunks_1;  // implicit_gemm.py:26
+        let weight_tap = step / chunks_1;  // implicit_gemm.py:44
         workgroupBarrier();
         for (var part = 0; part < 2; part++) {
             let pixel = part * 32 + (tid >> 2u);
-            let corner_1 = row + (pixel >> 3u);  // implicit_gemm.py:131
-            let index_1 = corner_1 + down;  // implicit_gemm.py:60
-            let corner_2 = col + (pixel & 7);  // implicit_gemm.py:131
-            let index_2 = corner_2 + across;  // implicit_gemm.py:60
-            let channel = step % chunks * 16 + offsets;  // implicit_gemm.py:26
+            let corner_1 = row + (pixel >> 3u);  // implicit_gemm.py:149
+            let index_1 = corner_1 + down;  // implicit_gemm.py:78
+            let corner_2 = col + (pixel & 7);  // implicit_gemm.py:149
+            let index_2 = corner_2 + across;  // implicit_gemm.py:78
+            let channel = step % chunks * 16 + offsets;  // implicit_gemm.py:44
             var pixels = 0.0;
             var pixels_1 = 0.0;
             var pixels_2 = 0.0;
             var pixels_3 = 0.0;
-            if u32(image) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_0) && u32(index_1) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_1) && u32(index_2) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_2) && u32(group) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_3) && u32(channel) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_4) {  // implicit_gemm.py:60
+            if (u32(image) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_0)) & (u32(index_1) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_1)) & (u32(index_2) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_3)) & (u32(channel) < u32(conv2d_boxes_f16_wide_rows_params.x_extent_4)) {  // implicit_gemm.py:78
                 let x_run = conv2d_boxes_f16_wide_rows_x[((((image * conv2d_boxes_f16_wide_rows_params.x_extent_1 + index_1) * conv2d_boxes_f16_wide_rows_params.x_extent_2 + index_2) * conv2d_boxes_f16_wide_rows_params.x_extent_3 + group) * conv2d_boxes_f16_wide_rows_params.x_extent_4 + channel) >> 2u];
                 pixels = unpack2x16float(x_run.x).x;
                 pixels_1 = unpack2x16float(x_run.x >> 16u).x;
@@ -2573,12 +2573,12 @@ fn conv2d_boxes_f16_wide_rows(
         }
         for (var part = 0; part < 2; part++) {
             let offsets_1 = part * 8 + (tid >> 4u);
-            let weight_channel = step % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:26
+            let weight_channel = step % chunks_1 * 16 + offsets_1;  // implicit_gemm.py:44
             var weights = 0.0;
             var weights_1 = 0.0;
             var weights_2 = 0.0;
             var weights_3 = 0.0;
-            if u32(weight_tap) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_0) && u32(weight_channel) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_1) && u32(group) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_2) && u32(index) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_3) {  // implicit_gemm.py:62
+            if (u32(weight_tap) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_0)) & (u32(weight_channel) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_1)) & (u32(group) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_2)) & (u32(index) < u32(conv2d_boxes_f16_wide_rows_params.w_extent_3)) {  // implicit_gemm.py:80
                 let w_run = conv2d_boxes_f16_wide_rows_w[(((weight_tap * conv2d_boxes_f16_wide_rows_params.w_extent_1 + weight_channel) * conv2d_boxes_f16_wide_rows_params.w_extent_2 + group) * conv2d_boxes_f16_wide_rows_params.w_extent_3 + index) >> 2u];
                 weights = unpack2x16float(w_run.x).x;
                 weights_1 = unpack2x16float(w_run.x >> 16u).x;
@@ -2593,7 +2593,7 @@ fn conv2d_boxes_f16_wide_rows(
             );
         }
         workgroupBarrier();
-        for (var k = 0; k < 4; k++) {  // implicit_gemm.py:63
+        for (var k = 0; k < 4; k++) {  // implicit_gemm.py:81
             for (var i = 0; i < 8; i++) {
                 let pixels_staged_run = conv2d_boxes_f16_wide_rows_pixels_staged[((i * 8 + thread_row) * 20 + k * 4) >> 2u];
                 pixels_own[i * 4] = pixels_staged_run.x;
@@ -2617,15 +2617,15 @@ fn conv2d_boxes_f16_wide_rows(
     }
     for (var i = 0; i < 8; i++) {
         for (var jj = 0; jj < 4; jj++) {
-            let acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:64
+            let acc_3 = acc[i * 4 + jj];  // implicit_gemm.py:82
             acc_1[i * 4 + jj] = acc_3;
         }
     }
-    var bias_tile_1 = 0.0;  // implicit_gemm.py:141
+    var bias_tile_1 = 0.0;  // implicit_gemm.py:159
     var bias_tile_2 = 0.0;
     var bias_tile_3 = 0.0;
     var bias_tile_4 = 0.0;
-    if u32(group) < u32(conv2d_boxes_f16_wide_rows_params.bias_extent_0) && u32(first + thread_col * 4) < u32(conv2d_boxes_f16_wide_rows_params.bias_extent_1) {
+    if (u32(group) < u32(conv2d_boxes_f16_wide_rows_params.bias_extent_0)) & (u32(first + thread_col * 4) < u32(conv2d_boxes_f16_wide_rows_params.bias_extent_1)) {
         let bias_run = conv2d_boxes_f16_wide_rows_bias[(group * conv2d_boxes_f16_wide_rows_params.bias_extent_1 + (first + thread_col * 4)) >> 2u];
         bias_tile_1 = unpack2x16float(bias_run.x).x;
         bias_tile_2 = unpack2x16float(bias_run.x >> 16u).x;
@@ -2642,8 +2642,8 @@ fn conv2d_boxes_f16_wide_rows(
             acc_2[i * 4 + jj] = acc_3;
         }
     }
-    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:142
-        if u32(image) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_0) && u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_1) && u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_2) && u32(group) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_3) && u32(first + thread_col * 4) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_4) {
+    for (var i = 0; i < 8; i++) {  // implicit_gemm.py:160
+        if (u32(image) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_0)) & (u32(row + ((i * 8 + thread_row) >> 3u)) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_1)) & (u32(col + ((i * 8 + thread_row) & 7)) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_2)) & (u32(group) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_3)) & (u32(first + thread_col * 4) < u32(conv2d_boxes_f16_wide_rows_params.out_extent_4)) {
             conv2d_boxes_f16_wide_rows_out[((((image * conv2d_boxes_f16_wide_rows_params.out_extent_1 + (row + ((i * 8 + thread_row) >> 3u))) * conv2d_boxes_f16_wide_rows_params.out_extent_2 + (col + ((i * 8 + thread_row) & 7))) * conv2d_boxes_f16_wide_rows_params.out_extent_3 + group) * conv2d_boxes_f16_wide_rows_params.out_extent_4 + (first + thread_col * 4)) >> 2u] = vec2<u32>(
                 (encode_f16_f32(acc_2[i * 4]) | (encode_f16_f32(acc_2[i * 4 + 1]) << 16u)),
                 encode_f16_f32(acc_2[i * 4 + 2]) | (encode_f16_f32(acc_2[i * 4 + 3]) << 16u)

@@ -203,7 +203,7 @@ fn to_condensed_f32_wide_rows(
     let index_1 = i32(u32(index) % u32((to_condensed_f32_wide_rows_params.threads_1 + 3) >> 2u));
     let i = i32(u32(index) / u32((to_condensed_f32_wide_rows_params.threads_1 + 3) >> 2u));
     let j = index_1 * 4;
-    if j + 3 < to_condensed_f32_wide_rows_params.threads_1 && j + 3 < i && i < to_condensed_f32_wide_rows_params.square_extent_0 && j + 3 < to_condensed_f32_wide_rows_params.square_extent_1 {
+    if (j + 3 < to_condensed_f32_wide_rows_params.threads_1) & (j + 3 < i) & (i < to_condensed_f32_wide_rows_params.square_extent_0) & (j + 3 < to_condensed_f32_wide_rows_params.square_extent_1) {
         let square_run = to_condensed_f32_wide_rows_square[(i * to_condensed_f32_wide_rows_params.square_extent_1 + j) >> 2u];  // condensed.py:34
         if i < j {  // condensed.py:35
             to_condensed_f32_wide_rows_out[condensed_index(i, j, to_condensed_f32_wide_rows_params.square_extent_0)] = square_run.x;  // condensed.py:36

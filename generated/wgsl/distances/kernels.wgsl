@@ -207,25 +207,25 @@ fn positive_power(x: f32, y: f32) -> f32 {
 fn pow_f32(x: f32, y: f32) -> f32 {
     let x_bits = magnitude_bits(x);
     let y_bits = magnitude_bits(y);
-    if y_bits == 0u || bitcast<u32>(x) == 0x3F800000u {
+    if (y_bits == 0u) | (bitcast<u32>(x) == 0x3F800000u) {
         return 1.0;
     }
-    if x_bits > 0x7F800000u || y_bits > 0x7F800000u {
+    if (x_bits > 0x7F800000u) | (y_bits > 0x7F800000u) {
         return ff_from_bits(0x7FC00000u);
     }
     let y_1 = copysign_f32(capped_abs(y, 1099511600000.0), y);
     let whole = trunc(y_1) == y_1;
     var power = 0.0;
-    if x_bits == 0u || x_bits == 0x7F800000u {
+    if (x_bits == 0u) | (x_bits == 0x7F800000u) {
         power = select(0.0, ff_from_bits(0x7F800000u), (x_bits == 0u) == (bitcast<i32>(y_1) < 0));
-    } else if bitcast<i32>(x) < 0 && !whole {
+    } else if (bitcast<i32>(x) < 0) & !whole {
         return ff_from_bits(0x7FC00000u);
-    } else if whole && y_1 > 0.0 && y_1 * f32(max(23 - i32(countTrailingZeros(x_bits | 0x800000u)), 1)) < 24.0 {
+    } else if whole & (y_1 > 0.0) & (y_1 * f32(max(23 - i32(countTrailingZeros(x_bits | 0x800000u)), 1)) < 24.0) {
         power = whole_power(abs(x), i32_from_f32(y_1));
     } else {
         power = positive_power(x, y_1);
     }
-    let odd = whole && !(trunc(0.5 * y_1) == 0.5 * y_1) && y_bits >= 0x3F800000u;
+    let odd = whole & !(trunc(0.5 * y_1) == 0.5 * y_1) & (y_bits >= 0x3F800000u);
     return copysign_f32(power, select(1.0, x, odd));
 }
 
@@ -315,19 +315,19 @@ fn cdist_euclidean_f32(
         let col = block_1 * 64;
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && 0u < u32(cdist_euclidean_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (0u < u32(cdist_euclidean_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && 1u < u32(cdist_euclidean_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (1u < u32(cdist_euclidean_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && 2u < u32(cdist_euclidean_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (2u < u32(cdist_euclidean_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && 3u < u32(cdist_euclidean_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (3u < u32(cdist_euclidean_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -337,19 +337,19 @@ fn cdist_euclidean_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && 0u < u32(cdist_euclidean_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (0u < u32(cdist_euclidean_f32_params.y_extent_1)) {
                 y_tile = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && 1u < u32(cdist_euclidean_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (1u < u32(cdist_euclidean_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && 2u < u32(cdist_euclidean_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (2u < u32(cdist_euclidean_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && 3u < u32(cdist_euclidean_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (3u < u32(cdist_euclidean_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -381,19 +381,19 @@ fn cdist_euclidean_f32(
             let col = block_1 * 64;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && u32(k_1) < u32(cdist_euclidean_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_euclidean_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_euclidean_f32_x[(row + tid) * cdist_euclidean_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -403,19 +403,19 @@ fn cdist_euclidean_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && u32(k_1) < u32(cdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_euclidean_f32_params.y_extent_1)) {
                     y_tile = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_euclidean_f32_y[(col + tid) * cdist_euclidean_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -483,7 +483,7 @@ fn cdist_euclidean_f32(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_euclidean_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_euclidean_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_euclidean_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_euclidean_f32_params.out_extent_1)) {
                 cdist_euclidean_f32_out[(row + (i * 8 + thread_row)) * cdist_euclidean_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -554,7 +554,7 @@ fn cdist_euclidean_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_euclidean_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_euclidean_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_euclidean_f32_wide_rows_x[((row + tid) * cdist_euclidean_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -571,7 +571,7 @@ fn cdist_euclidean_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_euclidean_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_euclidean_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_euclidean_f32_wide_rows_y[((col + tid) * cdist_euclidean_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -615,7 +615,7 @@ fn cdist_euclidean_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_euclidean_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_euclidean_f32_wide_rows_x[((row + tid) * cdist_euclidean_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -632,7 +632,7 @@ fn cdist_euclidean_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_euclidean_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_euclidean_f32_wide_rows_y[((col + tid) * cdist_euclidean_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -704,7 +704,7 @@ fn cdist_euclidean_f32_wide_rows(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_euclidean_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_euclidean_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_euclidean_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_euclidean_f32_wide_rows_params.out_extent_1)) {
                 cdist_euclidean_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_euclidean_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -771,19 +771,19 @@ fn cdist_cityblock_f32(
         let col = block_1 * 64;
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && 0u < u32(cdist_cityblock_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (0u < u32(cdist_cityblock_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && 1u < u32(cdist_cityblock_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (1u < u32(cdist_cityblock_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && 2u < u32(cdist_cityblock_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (2u < u32(cdist_cityblock_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && 3u < u32(cdist_cityblock_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (3u < u32(cdist_cityblock_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -793,19 +793,19 @@ fn cdist_cityblock_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && 0u < u32(cdist_cityblock_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (0u < u32(cdist_cityblock_f32_params.y_extent_1)) {
                 y_tile = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && 1u < u32(cdist_cityblock_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (1u < u32(cdist_cityblock_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && 2u < u32(cdist_cityblock_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (2u < u32(cdist_cityblock_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && 3u < u32(cdist_cityblock_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (3u < u32(cdist_cityblock_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -837,19 +837,19 @@ fn cdist_cityblock_f32(
             let col = block_1 * 64;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && u32(k_1) < u32(cdist_cityblock_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_cityblock_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_cityblock_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_cityblock_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_cityblock_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_cityblock_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_cityblock_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cityblock_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_cityblock_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_cityblock_f32_x[(row + tid) * cdist_cityblock_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -859,19 +859,19 @@ fn cdist_cityblock_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && u32(k_1) < u32(cdist_cityblock_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_cityblock_f32_params.y_extent_1)) {
                     y_tile = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_cityblock_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_cityblock_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_cityblock_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_cityblock_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_cityblock_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cityblock_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_cityblock_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_cityblock_f32_y[(col + tid) * cdist_cityblock_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -939,7 +939,7 @@ fn cdist_cityblock_f32(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_cityblock_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cityblock_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_cityblock_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cityblock_f32_params.out_extent_1)) {
                 cdist_cityblock_f32_out[(row + (i * 8 + thread_row)) * cdist_cityblock_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -1010,7 +1010,7 @@ fn cdist_cityblock_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_cityblock_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_cityblock_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_cityblock_f32_wide_rows_x[((row + tid) * cdist_cityblock_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -1027,7 +1027,7 @@ fn cdist_cityblock_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_cityblock_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_cityblock_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_cityblock_f32_wide_rows_y[((col + tid) * cdist_cityblock_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -1071,7 +1071,7 @@ fn cdist_cityblock_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_cityblock_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_cityblock_f32_wide_rows_x[((row + tid) * cdist_cityblock_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -1088,7 +1088,7 @@ fn cdist_cityblock_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_cityblock_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_cityblock_f32_wide_rows_y[((col + tid) * cdist_cityblock_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -1160,7 +1160,7 @@ fn cdist_cityblock_f32_wide_rows(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_cityblock_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cityblock_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_cityblock_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cityblock_f32_wide_rows_params.out_extent_1)) {
                 cdist_cityblock_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_cityblock_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -1227,19 +1227,19 @@ fn cdist_chebyshev_f32(
         let col = block_1 * 64;
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && 0u < u32(cdist_chebyshev_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (0u < u32(cdist_chebyshev_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && 1u < u32(cdist_chebyshev_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (1u < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && 2u < u32(cdist_chebyshev_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (2u < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && 3u < u32(cdist_chebyshev_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (3u < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -1249,19 +1249,19 @@ fn cdist_chebyshev_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && 0u < u32(cdist_chebyshev_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (0u < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                 y_tile = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && 1u < u32(cdist_chebyshev_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (1u < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && 2u < u32(cdist_chebyshev_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (2u < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && 3u < u32(cdist_chebyshev_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (3u < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -1293,19 +1293,19 @@ fn cdist_chebyshev_f32(
             let col = block_1 * 64;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && u32(k_1) < u32(cdist_chebyshev_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_chebyshev_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_chebyshev_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_chebyshev_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_chebyshev_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_chebyshev_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_chebyshev_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_chebyshev_f32_x[(row + tid) * cdist_chebyshev_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -1315,19 +1315,19 @@ fn cdist_chebyshev_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && u32(k_1) < u32(cdist_chebyshev_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                     y_tile = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_chebyshev_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_chebyshev_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_chebyshev_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_chebyshev_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_chebyshev_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_chebyshev_f32_y[(col + tid) * cdist_chebyshev_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -1395,7 +1395,7 @@ fn cdist_chebyshev_f32(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_chebyshev_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_chebyshev_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_chebyshev_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_chebyshev_f32_params.out_extent_1)) {
                 cdist_chebyshev_f32_out[(row + (i * 8 + thread_row)) * cdist_chebyshev_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -1466,7 +1466,7 @@ fn cdist_chebyshev_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_chebyshev_f32_wide_rows_x[((row + tid) * cdist_chebyshev_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -1483,7 +1483,7 @@ fn cdist_chebyshev_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_chebyshev_f32_wide_rows_y[((col + tid) * cdist_chebyshev_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -1527,7 +1527,7 @@ fn cdist_chebyshev_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_chebyshev_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_chebyshev_f32_wide_rows_x[((row + tid) * cdist_chebyshev_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -1544,7 +1544,7 @@ fn cdist_chebyshev_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_chebyshev_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_chebyshev_f32_wide_rows_y[((col + tid) * cdist_chebyshev_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -1616,7 +1616,7 @@ fn cdist_chebyshev_f32_wide_rows(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_chebyshev_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_chebyshev_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_chebyshev_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_chebyshev_f32_wide_rows_params.out_extent_1)) {
                 cdist_chebyshev_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_chebyshev_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -1683,19 +1683,19 @@ fn cdist_hamming_f32(
         let col = block_1 * 64;
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && 0u < u32(cdist_hamming_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (0u < u32(cdist_hamming_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && 1u < u32(cdist_hamming_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (1u < u32(cdist_hamming_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && 2u < u32(cdist_hamming_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (2u < u32(cdist_hamming_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && 3u < u32(cdist_hamming_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (3u < u32(cdist_hamming_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -1705,19 +1705,19 @@ fn cdist_hamming_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && 0u < u32(cdist_hamming_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (0u < u32(cdist_hamming_f32_params.y_extent_1)) {
                 y_tile = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && 1u < u32(cdist_hamming_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (1u < u32(cdist_hamming_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && 2u < u32(cdist_hamming_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (2u < u32(cdist_hamming_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && 3u < u32(cdist_hamming_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (3u < u32(cdist_hamming_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -1749,19 +1749,19 @@ fn cdist_hamming_f32(
             let col = block_1 * 64;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && u32(k_1) < u32(cdist_hamming_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_hamming_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_hamming_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_hamming_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_hamming_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_hamming_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_hamming_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_hamming_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_hamming_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_hamming_f32_x[(row + tid) * cdist_hamming_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -1771,19 +1771,19 @@ fn cdist_hamming_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && u32(k_1) < u32(cdist_hamming_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_hamming_f32_params.y_extent_1)) {
                     y_tile = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_hamming_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_hamming_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_hamming_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_hamming_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_hamming_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_hamming_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_hamming_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_hamming_f32_y[(col + tid) * cdist_hamming_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -1851,7 +1851,7 @@ fn cdist_hamming_f32(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_hamming_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_hamming_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_hamming_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_hamming_f32_params.out_extent_1)) {
                 cdist_hamming_f32_out[(row + (i * 8 + thread_row)) * cdist_hamming_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -1922,7 +1922,7 @@ fn cdist_hamming_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_hamming_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_hamming_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_hamming_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_hamming_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_hamming_f32_wide_rows_x[((row + tid) * cdist_hamming_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -1939,7 +1939,7 @@ fn cdist_hamming_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_hamming_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_hamming_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_hamming_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_hamming_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_hamming_f32_wide_rows_y[((col + tid) * cdist_hamming_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -1983,7 +1983,7 @@ fn cdist_hamming_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_hamming_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_hamming_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_hamming_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_hamming_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_hamming_f32_wide_rows_x[((row + tid) * cdist_hamming_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -2000,7 +2000,7 @@ fn cdist_hamming_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_hamming_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_hamming_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_hamming_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_hamming_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_hamming_f32_wide_rows_y[((col + tid) * cdist_hamming_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -2072,7 +2072,7 @@ fn cdist_hamming_f32_wide_rows(
     let col = block_1 * 64;
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_hamming_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_hamming_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_hamming_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_hamming_f32_wide_rows_params.out_extent_1)) {
                 cdist_hamming_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_hamming_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -2150,19 +2150,19 @@ fn cdist_jaccard_f32(
     if stop > 0 {
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && 0u < u32(cdist_jaccard_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (0u < u32(cdist_jaccard_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && 1u < u32(cdist_jaccard_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (1u < u32(cdist_jaccard_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && 2u < u32(cdist_jaccard_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (2u < u32(cdist_jaccard_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && 3u < u32(cdist_jaccard_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (3u < u32(cdist_jaccard_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -2172,19 +2172,19 @@ fn cdist_jaccard_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && 0u < u32(cdist_jaccard_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (0u < u32(cdist_jaccard_f32_params.y_extent_1)) {
                 y_tile = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && 1u < u32(cdist_jaccard_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (1u < u32(cdist_jaccard_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && 2u < u32(cdist_jaccard_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (2u < u32(cdist_jaccard_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && 3u < u32(cdist_jaccard_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (3u < u32(cdist_jaccard_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -2214,19 +2214,19 @@ fn cdist_jaccard_f32(
             let k_1 = k + 4;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && u32(k_1) < u32(cdist_jaccard_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_jaccard_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_jaccard_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_jaccard_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_jaccard_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_jaccard_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_jaccard_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_jaccard_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_jaccard_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_jaccard_f32_x[(row + tid) * cdist_jaccard_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -2236,19 +2236,19 @@ fn cdist_jaccard_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && u32(k_1) < u32(cdist_jaccard_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_jaccard_f32_params.y_extent_1)) {
                     y_tile = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_jaccard_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_jaccard_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_jaccard_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_jaccard_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_jaccard_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_jaccard_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_jaccard_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_jaccard_f32_y[(col + tid) * cdist_jaccard_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -2331,7 +2331,7 @@ fn cdist_jaccard_f32(
     }
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_jaccard_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_jaccard_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_jaccard_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_jaccard_f32_params.out_extent_1)) {
                 cdist_jaccard_f32_out[(row + (i * 8 + thread_row)) * cdist_jaccard_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -2416,7 +2416,7 @@ fn cdist_jaccard_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_jaccard_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_jaccard_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_jaccard_f32_wide_rows_x[((row + tid) * cdist_jaccard_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -2433,7 +2433,7 @@ fn cdist_jaccard_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_jaccard_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_jaccard_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_jaccard_f32_wide_rows_y[((col + tid) * cdist_jaccard_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -2475,7 +2475,7 @@ fn cdist_jaccard_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_jaccard_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_jaccard_f32_wide_rows_x[((row + tid) * cdist_jaccard_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -2492,7 +2492,7 @@ fn cdist_jaccard_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_jaccard_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_jaccard_f32_wide_rows_y[((col + tid) * cdist_jaccard_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -2579,7 +2579,7 @@ fn cdist_jaccard_f32_wide_rows(
     }
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_jaccard_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_jaccard_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_jaccard_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_jaccard_f32_wide_rows_params.out_extent_1)) {
                 cdist_jaccard_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_jaccard_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -2665,19 +2665,19 @@ fn cdist_cosine_f32(
     if stop > 0 {
         if tid < 32 {
             var x_tile = 0.0;
-            if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && 0u < u32(cdist_cosine_f32_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (0u < u32(cdist_cosine_f32_params.x_extent_1)) {  // kernels.py:84
                 x_tile = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1];
             }
             var x_tile_1 = 0.0;
-            if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && 1u < u32(cdist_cosine_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (1u < u32(cdist_cosine_f32_params.x_extent_1)) {
                 x_tile_1 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + 1];
             }
             var x_tile_2 = 0.0;
-            if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && 2u < u32(cdist_cosine_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (2u < u32(cdist_cosine_f32_params.x_extent_1)) {
                 x_tile_2 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + 2];
             }
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && 3u < u32(cdist_cosine_f32_params.x_extent_1) {
+            if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (3u < u32(cdist_cosine_f32_params.x_extent_1)) {
                 x_tile_3 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + 3];
             }
             ahead_1[0] = x_tile;
@@ -2687,19 +2687,19 @@ fn cdist_cosine_f32(
         }
         if tid < 64 {
             var y_tile = 0.0;
-            if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && 0u < u32(cdist_cosine_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (0u < u32(cdist_cosine_f32_params.y_extent_1)) {
                 y_tile = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1];
             }
             var y_tile_1 = 0.0;
-            if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && 1u < u32(cdist_cosine_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (1u < u32(cdist_cosine_f32_params.y_extent_1)) {
                 y_tile_1 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + 1];
             }
             var y_tile_2 = 0.0;
-            if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && 2u < u32(cdist_cosine_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (2u < u32(cdist_cosine_f32_params.y_extent_1)) {
                 y_tile_2 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + 2];
             }
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && 3u < u32(cdist_cosine_f32_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (3u < u32(cdist_cosine_f32_params.y_extent_1)) {
                 y_tile_3 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + 3];
             }
             ahead[0] = y_tile;
@@ -2729,19 +2729,19 @@ fn cdist_cosine_f32(
             let k_1 = k + 4;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && u32(k_1) < u32(cdist_cosine_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_cosine_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + k_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_cosine_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_cosine_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + (k_1 + 1)];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_cosine_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_cosine_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + (k_1 + 2)];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_cosine_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_cosine_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_cosine_f32_x[(row + tid) * cdist_cosine_f32_params.x_extent_1 + (k_1 + 3)];
                 }
                 ahead_1[0] = x_tile;
@@ -2751,19 +2751,19 @@ fn cdist_cosine_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && u32(k_1) < u32(cdist_cosine_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_cosine_f32_params.y_extent_1)) {
                     y_tile = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + k_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_cosine_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_cosine_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + (k_1 + 1)];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_cosine_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_cosine_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + (k_1 + 2)];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_cosine_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_cosine_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_cosine_f32_y[(col + tid) * cdist_cosine_f32_params.y_extent_1 + (k_1 + 3)];
                 }
                 ahead[0] = y_tile;
@@ -2880,7 +2880,7 @@ fn cdist_cosine_f32(
     }
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_f32_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_f32_params.out_extent_1)) {
                 cdist_cosine_f32_out[(row + (i * 8 + thread_row)) * cdist_cosine_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -2970,7 +2970,7 @@ fn cdist_cosine_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(row + tid) < u32(cdist_cosine_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_cosine_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+            if (u32(row + tid) < u32(cdist_cosine_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_cosine_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                 let x_run = cdist_cosine_f32_wide_rows_x[((row + tid) * cdist_cosine_f32_wide_rows_params.x_extent_1) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -2987,7 +2987,7 @@ fn cdist_cosine_f32_wide_rows(
             var y_tile_1 = 0.0;
             var y_tile_2 = 0.0;
             var y_tile_3 = 0.0;
-            if u32(col + tid) < u32(cdist_cosine_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_cosine_f32_wide_rows_params.y_extent_1) {
+            if (u32(col + tid) < u32(cdist_cosine_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_cosine_f32_wide_rows_params.y_extent_1)) {
                 let y_run = cdist_cosine_f32_wide_rows_y[((col + tid) * cdist_cosine_f32_wide_rows_params.y_extent_1) >> 2u];
                 y_tile = y_run.x;
                 y_tile_1 = y_run.y;
@@ -3029,7 +3029,7 @@ fn cdist_cosine_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_cosine_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cosine_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_cosine_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_cosine_f32_wide_rows_x[((row + tid) * cdist_cosine_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -3046,7 +3046,7 @@ fn cdist_cosine_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_cosine_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_cosine_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_cosine_f32_wide_rows_y[((col + tid) * cdist_cosine_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -3167,7 +3167,7 @@ fn cdist_cosine_f32_wide_rows(
     }
     for (var i = 0; i < 4; i++) {  // kernels.py:94
         for (var j = 0; j < 4; j++) {
-            if u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_f32_wide_rows_params.out_extent_1) {
+            if (u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_f32_wide_rows_params.out_extent_1)) {
                 cdist_cosine_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_cosine_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
             }
         }
@@ -3243,19 +3243,19 @@ fn cdist_cosine_redo_f32(
             let col = block_1 * 64;
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && 0u < u32(cdist_cosine_redo_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (0u < u32(cdist_cosine_redo_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && 1u < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (1u < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                     x_tile_1 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + 1];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && 2u < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (2u < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                     x_tile_2 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + 2];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && 3u < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (3u < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                     x_tile_3 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + 3];
                 }
                 ahead_1[0] = x_tile;
@@ -3265,19 +3265,19 @@ fn cdist_cosine_redo_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && 0u < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (0u < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                     y_tile = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && 1u < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (1u < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                     y_tile_1 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + 1];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && 2u < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (2u < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                     y_tile_2 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + 2];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && 3u < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (3u < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                     y_tile_3 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + 3];
                 }
                 ahead[0] = y_tile;
@@ -3309,19 +3309,19 @@ fn cdist_cosine_redo_f32(
                 let col = block_1 * 64;
                 if tid < 32 {
                     var x_tile = 0.0;
-                    if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && u32(k_1) < u32(cdist_cosine_redo_f32_params.x_extent_1) {  // kernels.py:84
+                    if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (u32(k_1) < u32(cdist_cosine_redo_f32_params.x_extent_1)) {  // kernels.py:84
                         x_tile = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + k_1];
                     }
                     var x_tile_1 = 0.0;
-                    if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && u32(k_1 + 1) < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                         x_tile_1 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + (k_1 + 1)];
                     }
                     var x_tile_2 = 0.0;
-                    if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && u32(k_1 + 2) < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                         x_tile_2 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + (k_1 + 2)];
                     }
                     var x_tile_3 = 0.0;
-                    if u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0) && u32(k_1 + 3) < u32(cdist_cosine_redo_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(cdist_cosine_redo_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(cdist_cosine_redo_f32_params.x_extent_1)) {
                         x_tile_3 = cdist_cosine_redo_f32_x[(row + tid) * cdist_cosine_redo_f32_params.x_extent_1 + (k_1 + 3)];
                     }
                     ahead_1[0] = x_tile;
@@ -3331,19 +3331,19 @@ fn cdist_cosine_redo_f32(
                 }
                 if tid < 64 {
                     var y_tile = 0.0;
-                    if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && u32(k_1) < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (u32(k_1) < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                         y_tile = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + k_1];
                     }
                     var y_tile_1 = 0.0;
-                    if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && u32(k_1 + 1) < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                         y_tile_1 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + (k_1 + 1)];
                     }
                     var y_tile_2 = 0.0;
-                    if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && u32(k_1 + 2) < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                         y_tile_2 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + (k_1 + 2)];
                     }
                     var y_tile_3 = 0.0;
-                    if u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0) && u32(k_1 + 3) < u32(cdist_cosine_redo_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(cdist_cosine_redo_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(cdist_cosine_redo_f32_params.y_extent_1)) {
                         y_tile_3 = cdist_cosine_redo_f32_y[(col + tid) * cdist_cosine_redo_f32_params.y_extent_1 + (k_1 + 3)];
                     }
                     ahead[0] = y_tile;
@@ -3411,7 +3411,7 @@ fn cdist_cosine_redo_f32(
         let col = block_1 * 64;
         for (var i = 0; i < 4; i++) {  // kernels.py:94
             for (var j = 0; j < 4; j++) {
-                if u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_redo_f32_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_redo_f32_params.out_extent_1) {
+                if (u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_redo_f32_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_redo_f32_params.out_extent_1)) {
                     cdist_cosine_redo_f32_out[(row + (i * 8 + thread_row)) * cdist_cosine_redo_f32_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
                 }
             }
@@ -3489,7 +3489,7 @@ fn cdist_cosine_redo_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_0) && 0u < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_0)) & (0u < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = cdist_cosine_redo_f32_wide_rows_x[((row + tid) * cdist_cosine_redo_f32_wide_rows_params.x_extent_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -3506,7 +3506,7 @@ fn cdist_cosine_redo_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_0) && 0u < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_0)) & (0u < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_1)) {
                     let y_run = cdist_cosine_redo_f32_wide_rows_y[((col + tid) * cdist_cosine_redo_f32_wide_rows_params.y_extent_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -3550,7 +3550,7 @@ fn cdist_cosine_redo_f32_wide_rows(
                     var x_tile_1 = 0.0;
                     var x_tile_2 = 0.0;
                     var x_tile_3 = 0.0;
-                    if u32(row + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                    if (u32(row + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(cdist_cosine_redo_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                         let x_run = cdist_cosine_redo_f32_wide_rows_x[((row + tid) * cdist_cosine_redo_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                         x_tile = x_run.x;
                         x_tile_1 = x_run.y;
@@ -3567,7 +3567,7 @@ fn cdist_cosine_redo_f32_wide_rows(
                     var y_tile_1 = 0.0;
                     var y_tile_2 = 0.0;
                     var y_tile_3 = 0.0;
-                    if u32(col + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_1) {
+                    if (u32(col + tid) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(cdist_cosine_redo_f32_wide_rows_params.y_extent_1)) {
                         let y_run = cdist_cosine_redo_f32_wide_rows_y[((col + tid) * cdist_cosine_redo_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                         y_tile = y_run.x;
                         y_tile_1 = y_run.y;
@@ -3639,7 +3639,7 @@ fn cdist_cosine_redo_f32_wide_rows(
         let col = block_1 * 64;
         for (var i = 0; i < 4; i++) {  // kernels.py:94
             for (var j = 0; j < 4; j++) {
-                if u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_redo_f32_wide_rows_params.out_extent_0) && u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_redo_f32_wide_rows_params.out_extent_1) {
+                if (u32(row + (i * 8 + thread_row)) < u32(cdist_cosine_redo_f32_wide_rows_params.out_extent_0)) & (u32(col + (j * 16 + thread_col)) < u32(cdist_cosine_redo_f32_wide_rows_params.out_extent_1)) {
                     cdist_cosine_redo_f32_wide_rows_out[(row + (i * 8 + thread_row)) * cdist_cosine_redo_f32_wide_rows_params.out_extent_1 + (col + (j * 16 + thread_col))] = distances_1[i * 4 + j];
                 }
             }
@@ -3688,7 +3688,7 @@ fn cdist_minkowski_f32(
         greatest = maximum(greatest, abs(cdist_minkowski_f32_x[i * cdist_minkowski_f32_params.x_extent_1 + k] - cdist_minkowski_f32_y_columns[k * cdist_minkowski_f32_params.y_columns_extent_1 + j]));  // kernels.py:196
     }
     var distance = greatest;  // kernels.py:197
-    if isfinite_f32(greatest) && greatest > 0.0 {  // kernels.py:198
+    if isfinite_f32(greatest) & (greatest > 0.0) {  // kernels.py:198
         var total = 0.0;  // kernels.py:199
         for (var start = 0; start < cdist_minkowski_f32_params.x_extent_1; start += 2048) {  // kernels.py:200
             var part = 0.0;  // kernels.py:201
@@ -3763,19 +3763,19 @@ fn pdist_euclidean_f32(
         if depth > 0 {
             if tid < 32 {
                 var x_tile = 0.0;
-                if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && 0u < u32(pdist_euclidean_f32_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (0u < u32(pdist_euclidean_f32_params.x_extent_1)) {  // kernels.py:84
                     x_tile = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1];
                 }
                 var x_tile_1 = 0.0;
-                if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && 1u < u32(pdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (1u < u32(pdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_1 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + 1];
                 }
                 var x_tile_2 = 0.0;
-                if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && 2u < u32(pdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (2u < u32(pdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_2 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + 2];
                 }
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && 3u < u32(pdist_euclidean_f32_params.x_extent_1) {
+                if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (3u < u32(pdist_euclidean_f32_params.x_extent_1)) {
                     x_tile_3 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + 3];
                 }
                 ahead_1[0] = x_tile;
@@ -3785,19 +3785,19 @@ fn pdist_euclidean_f32(
             }
             if tid < 64 {
                 var y_tile = 0.0;
-                if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && 0u < u32(pdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (0u < u32(pdist_euclidean_f32_params.y_extent_1)) {
                     y_tile = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1];
                 }
                 var y_tile_1 = 0.0;
-                if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && 1u < u32(pdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (1u < u32(pdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_1 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + 1];
                 }
                 var y_tile_2 = 0.0;
-                if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && 2u < u32(pdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (2u < u32(pdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_2 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + 2];
                 }
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && 3u < u32(pdist_euclidean_f32_params.y_extent_1) {
+                if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (3u < u32(pdist_euclidean_f32_params.y_extent_1)) {
                     y_tile_3 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + 3];
                 }
                 ahead[0] = y_tile;
@@ -3827,19 +3827,19 @@ fn pdist_euclidean_f32(
                 let k_1 = k + 4;
                 if tid < 32 {
                     var x_tile = 0.0;
-                    if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && u32(k_1) < u32(pdist_euclidean_f32_params.x_extent_1) {  // kernels.py:84
+                    if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (u32(k_1) < u32(pdist_euclidean_f32_params.x_extent_1)) {  // kernels.py:84
                         x_tile = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + k_1];
                     }
                     var x_tile_1 = 0.0;
-                    if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 1) < u32(pdist_euclidean_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 1) < u32(pdist_euclidean_f32_params.x_extent_1)) {
                         x_tile_1 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + (k_1 + 1)];
                     }
                     var x_tile_2 = 0.0;
-                    if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 2) < u32(pdist_euclidean_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 2) < u32(pdist_euclidean_f32_params.x_extent_1)) {
                         x_tile_2 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + (k_1 + 2)];
                     }
                     var x_tile_3 = 0.0;
-                    if u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0) && u32(k_1 + 3) < u32(pdist_euclidean_f32_params.x_extent_1) {
+                    if (u32(row + tid) < u32(pdist_euclidean_f32_params.x_extent_0)) & (u32(k_1 + 3) < u32(pdist_euclidean_f32_params.x_extent_1)) {
                         x_tile_3 = pdist_euclidean_f32_x[(row + tid) * pdist_euclidean_f32_params.x_extent_1 + (k_1 + 3)];
                     }
                     ahead_1[0] = x_tile;
@@ -3849,19 +3849,19 @@ fn pdist_euclidean_f32(
                 }
                 if tid < 64 {
                     var y_tile = 0.0;
-                    if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && u32(k_1) < u32(pdist_euclidean_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (u32(k_1) < u32(pdist_euclidean_f32_params.y_extent_1)) {
                         y_tile = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + k_1];
                     }
                     var y_tile_1 = 0.0;
-                    if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 1) < u32(pdist_euclidean_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 1) < u32(pdist_euclidean_f32_params.y_extent_1)) {
                         y_tile_1 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + (k_1 + 1)];
                     }
                     var y_tile_2 = 0.0;
-                    if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 2) < u32(pdist_euclidean_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 2) < u32(pdist_euclidean_f32_params.y_extent_1)) {
                         y_tile_2 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + (k_1 + 2)];
                     }
                     var y_tile_3 = 0.0;
-                    if u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0) && u32(k_1 + 3) < u32(pdist_euclidean_f32_params.y_extent_1) {
+                    if (u32(col + tid) < u32(pdist_euclidean_f32_params.y_extent_0)) & (u32(k_1 + 3) < u32(pdist_euclidean_f32_params.y_extent_1)) {
                         y_tile_3 = pdist_euclidean_f32_y[(col + tid) * pdist_euclidean_f32_params.y_extent_1 + (k_1 + 3)];
                     }
                     ahead[0] = y_tile;
@@ -3931,7 +3931,7 @@ fn pdist_euclidean_f32(
             for (var j = 0; j < 4; j++) {
                 let j_1 = col + (j * 16 + thread_col);
                 var index = 0;
-                if i_1 < j_1 && j_1 < points {  // kernels.py:92
+                if (i_1 < j_1) & (j_1 < points) {  // kernels.py:92
                     index = condensed_index(i_1, j_1, points);
                 } else {
                     index = -1;
@@ -4009,7 +4009,7 @@ fn pdist_euclidean_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(row + tid) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_0) && 0u < u32(pdist_euclidean_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                if (u32(row + tid) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_0)) & (0u < u32(pdist_euclidean_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                     let x_run = pdist_euclidean_f32_wide_rows_x[((row + tid) * pdist_euclidean_f32_wide_rows_params.x_extent_1) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -4026,7 +4026,7 @@ fn pdist_euclidean_f32_wide_rows(
                 var y_tile_1 = 0.0;
                 var y_tile_2 = 0.0;
                 var y_tile_3 = 0.0;
-                if u32(col + tid) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_0) && 0u < u32(pdist_euclidean_f32_wide_rows_params.y_extent_1) {
+                if (u32(col + tid) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_0)) & (0u < u32(pdist_euclidean_f32_wide_rows_params.y_extent_1)) {
                     let y_run = pdist_euclidean_f32_wide_rows_y[((col + tid) * pdist_euclidean_f32_wide_rows_params.y_extent_1) >> 2u];
                     y_tile = y_run.x;
                     y_tile_1 = y_run.y;
@@ -4068,7 +4068,7 @@ fn pdist_euclidean_f32_wide_rows(
                     var x_tile_1 = 0.0;
                     var x_tile_2 = 0.0;
                     var x_tile_3 = 0.0;
-                    if u32(row + tid) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_0) && u32(k_1) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_1) {  // kernels.py:84
+                    if (u32(row + tid) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_0)) & (u32(k_1) < u32(pdist_euclidean_f32_wide_rows_params.x_extent_1)) {  // kernels.py:84
                         let x_run = pdist_euclidean_f32_wide_rows_x[((row + tid) * pdist_euclidean_f32_wide_rows_params.x_extent_1 + k_1) >> 2u];
                         x_tile = x_run.x;
                         x_tile_1 = x_run.y;
@@ -4085,7 +4085,7 @@ fn pdist_euclidean_f32_wide_rows(
                     var y_tile_1 = 0.0;
                     var y_tile_2 = 0.0;
                     var y_tile_3 = 0.0;
-                    if u32(col + tid) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_0) && u32(k_1) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_1) {
+                    if (u32(col + tid) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_0)) & (u32(k_1) < u32(pdist_euclidean_f32_wide_rows_params.y_extent_1)) {
                         let y_run = pdist_euclidean_f32_wide_rows_y[((col + tid) * pdist_euclidean_f32_wide_rows_params.y_extent_1 + k_1) >> 2u];
                         y_tile = y_run.x;
                         y_tile_1 = y_run.y;
@@ -4159,7 +4159,7 @@ fn pdist_euclidean_f32_wide_rows(
             for (var j = 0; j < 4; j++) {
                 let j_1 = col + (j * 16 + thread_col);
                 var index = 0;
-                if i_1 < j_1 && j_1 < points {  // kernels.py:92
+                if (i_1 < j_1) & (j_1 < points) {  // kernels.py:92
                     index = condensed_index(i_1, j_1, points);
                 } else {
                     index = -1;

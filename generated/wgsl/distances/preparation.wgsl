@@ -32,7 +32,7 @@ fn isfinite_f32(x: f32) -> bool {
 }
 
 fn inverse_rms(total: f32, count: i32) -> f32 {
-    return select(ff_from_bits(0x7FC00000u), inverseSqrt(ff_divide(total, f32(count))), isfinite_f32(total) && total > 0.0);  // points.py:47
+    return select(ff_from_bits(0x7FC00000u), inverseSqrt(ff_divide(total, f32(count))), isfinite_f32(total) & (total > 0.0));  // points.py:47
 }
 
 fn scaled(x: f32, scale: f32) -> f32 {
@@ -138,7 +138,7 @@ fn sum_of_squares_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_of_squares_reduce>:33
+        total_0 = a_0 | own_0;  // <fused sum_of_squares_reduce>:33
         total_1 = t;
     }
     sum_of_squares_f32_slots_0[thread] = u32(total_0);  // <fused sum_of_squares_reduce>:34
@@ -167,7 +167,7 @@ fn sum_of_squares_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -194,7 +194,7 @@ fn sum_of_squares_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_of_squares_reduce>:35
@@ -284,7 +284,7 @@ fn sum_of_squares_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_of_squares_reduce>:33
+        total_0 = a_0 | own_0;  // <fused sum_of_squares_reduce>:33
         total_1 = t;
     }
     sum_of_squares_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused sum_of_squares_reduce>:34
@@ -313,7 +313,7 @@ fn sum_of_squares_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -340,7 +340,7 @@ fn sum_of_squares_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_of_squares_reduce>:35
@@ -432,7 +432,7 @@ fn inverse_rms_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused inverse_rms_reduce>:33
+        total_0 = a_0 | own_0;  // <fused inverse_rms_reduce>:33
         total_1 = t;
     }
     inverse_rms_f32_slots_0[thread] = u32(total_0);  // <fused inverse_rms_reduce>:34
@@ -461,7 +461,7 @@ fn inverse_rms_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -488,7 +488,7 @@ fn inverse_rms_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused inverse_rms_reduce>:35
@@ -579,7 +579,7 @@ fn inverse_rms_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused inverse_rms_reduce>:33
+        total_0 = a_0 | own_0;  // <fused inverse_rms_reduce>:33
         total_1 = t;
     }
     inverse_rms_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused inverse_rms_reduce>:34
@@ -608,7 +608,7 @@ fn inverse_rms_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -635,7 +635,7 @@ fn inverse_rms_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused inverse_rms_reduce>:35

@@ -115,25 +115,25 @@ fn positive_power(x: f32, y: f32) -> f32 {
 fn pow_f32(x: f32, y: f32) -> f32 {
     let x_bits = magnitude_bits(x);
     let y_bits = magnitude_bits(y);
-    if y_bits == 0u || bitcast<u32>(x) == 0x3F800000u {
+    if (y_bits == 0u) | (bitcast<u32>(x) == 0x3F800000u) {
         return 1.0;
     }
-    if x_bits > 0x7F800000u || y_bits > 0x7F800000u {
+    if (x_bits > 0x7F800000u) | (y_bits > 0x7F800000u) {
         return ff_from_bits(0x7FC00000u);
     }
     let y_1 = copysign_f32(capped_abs(y, 1099511600000.0), y);
     let whole = trunc(y_1) == y_1;
     var power = 0.0;
-    if x_bits == 0u || x_bits == 0x7F800000u {
+    if (x_bits == 0u) | (x_bits == 0x7F800000u) {
         power = select(0.0, ff_from_bits(0x7F800000u), (x_bits == 0u) == (bitcast<i32>(y_1) < 0));
-    } else if bitcast<i32>(x) < 0 && !whole {
+    } else if (bitcast<i32>(x) < 0) & !whole {
         return ff_from_bits(0x7FC00000u);
-    } else if whole && y_1 > 0.0 && y_1 * f32(max(23 - i32(countTrailingZeros(x_bits | 0x800000u)), 1)) < 24.0 {
+    } else if whole & (y_1 > 0.0) & (y_1 * f32(max(23 - i32(countTrailingZeros(x_bits | 0x800000u)), 1)) < 24.0) {
         power = whole_power(abs(x), i32_from_f32(y_1));
     } else {
         power = positive_power(x, y_1);
     }
-    let odd = whole && !(trunc(0.5 * y_1) == 0.5 * y_1) && y_bits >= 0x3F800000u;
+    let odd = whole & !(trunc(0.5 * y_1) == 0.5 * y_1) & (y_bits >= 0x3F800000u);
     return copysign_f32(power, select(1.0, x, odd));
 }
 

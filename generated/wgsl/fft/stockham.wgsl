@@ -3365,7 +3365,7 @@ fn rfft_1024(
         let rest_1 = u32(index_36);  // stockham.py:66
         let place_0_1 = i32(rest_1);  // stockham.py:69
         let exists_1 = index_36 < rfft_1024_params.lines;  // stockham.py:70
-        if busy && exists_1 {  // stockham.py:163
+        if busy & exists_1 {  // stockham.py:163
             let start = line_6 * 512;  // stockham.py:164
             let index_37 = start + k_1;  // stockham.py:165
             let index_38 = start + select(0, 512 - k_1, k_1 != 0);
@@ -4207,7 +4207,7 @@ fn rfft_1024_wide_rows(
         let rest_1 = u32(index_36);  // stockham.py:66
         let place_0_1 = i32(rest_1);  // stockham.py:69
         let exists_1 = index_36 < rfft_1024_wide_rows_params.lines;  // stockham.py:70
-        if busy && exists_1 {  // stockham.py:163
+        if busy & exists_1 {  // stockham.py:163
             let start = line_6 * 512;  // stockham.py:164
             let index_37 = start + k_1;  // stockham.py:165
             let index_38 = start + select(0, 512 - k_1, k_1 != 0);

@@ -38,7 +38,7 @@ fn take_u32(
         let index_run = take_u32_index[place_0 >> 2u];  // addressing.py:31
         let extent = take_u32_params.x_extent_0;  // gathering.py:34
         var at = saturated(index_run.x);  // indices.py:36
-        if take_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (take_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -52,7 +52,7 @@ fn take_u32(
         let out_0 = take_u32_x[at_1];  // gathering.py:35
         let extent_1 = take_u32_params.x_extent_0;  // gathering.py:34
         var at_2 = saturated(index_run.y);  // indices.py:36
-        if take_u32_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (take_u32_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -66,7 +66,7 @@ fn take_u32(
         let out_1 = take_u32_x[at_3];  // gathering.py:35
         let extent_2 = take_u32_params.x_extent_0;  // gathering.py:34
         var at_4 = saturated(index_run.z);  // indices.py:36
-        if take_u32_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (take_u32_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -80,7 +80,7 @@ fn take_u32(
         let out_2 = take_u32_x[at_5];  // gathering.py:35
         let extent_3 = take_u32_params.x_extent_0;  // gathering.py:34
         var at_6 = saturated(index_run.w);  // indices.py:36
-        if take_u32_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (take_u32_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -97,7 +97,7 @@ fn take_u32(
         for (var place_0_1 = place_0; place_0_1 < min(place_0 + 4, take_u32_params.threads); place_0_1++) {
             let index_1 = take_u32_index[place_0_1 >> 2u][place_0_1 & 3];  // addressing.py:31
             var at = saturated(index_1);  // indices.py:36
-            if take_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (take_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -147,7 +147,7 @@ fn select_rows_u32(
     let index_1 = select_rows_u32_index[place_0];  // addressing.py:31
     let extent = select_rows_u32_params.x_extent_0;  // gathering.py:34
     var at = saturated(index_1);  // indices.py:36
-    if select_rows_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+    if (select_rows_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
         at += extent;  // indices.py:38
     }
     let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -198,7 +198,7 @@ fn select_rows_u32_wide_rows(
         let index_2 = select_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent = select_rows_u32_wide_rows_params.x_extent_0;  // gathering.py:34
         var at = saturated(index_2);  // indices.py:36
-        if select_rows_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (select_rows_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -213,7 +213,7 @@ fn select_rows_u32_wide_rows(
         let index_3 = select_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_1 = select_rows_u32_wide_rows_params.x_extent_0;  // gathering.py:34
         var at_2 = saturated(index_3);  // indices.py:36
-        if select_rows_u32_wide_rows_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (select_rows_u32_wide_rows_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -228,7 +228,7 @@ fn select_rows_u32_wide_rows(
         let index_4 = select_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_2 = select_rows_u32_wide_rows_params.x_extent_0;  // gathering.py:34
         var at_4 = saturated(index_4);  // indices.py:36
-        if select_rows_u32_wide_rows_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (select_rows_u32_wide_rows_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -243,7 +243,7 @@ fn select_rows_u32_wide_rows(
         let index_5 = select_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_3 = select_rows_u32_wide_rows_params.x_extent_0;  // gathering.py:34
         var at_6 = saturated(index_5);  // indices.py:36
-        if select_rows_u32_wide_rows_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (select_rows_u32_wide_rows_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -265,7 +265,7 @@ fn select_rows_u32_wide_rows(
         for (var place_1_1 = place_1; place_1_1 < min(place_1 + 4, select_rows_u32_wide_rows_params.threads_1); place_1_1++) {
             let index_2 = select_rows_u32_wide_rows_index[place_0];  // addressing.py:31
             var at = saturated(index_2);  // indices.py:36
-            if select_rows_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (select_rows_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -325,7 +325,7 @@ fn gather_u32(
     let index_2 = gather_u32_index[(place_0 * gather_u32_params.index_extent_1 + place_1) * gather_u32_params.index_extent_2 + place_2];  // addressing.py:31
     let extent = gather_u32_params.x_extent_1;  // gathering.py:34
     var at = saturated(index_2);  // indices.py:36
-    if gather_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+    if (gather_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
         at += extent;  // indices.py:38
     }
     let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -386,7 +386,7 @@ fn gather_u32_wide_rows(
         let index_run = gather_u32_wide_rows_index[((place_0 * gather_u32_wide_rows_params.index_extent_1 + place_1) * gather_u32_wide_rows_params.index_extent_2 + place_2) >> 2u];  // layouts.py:44
         let extent = gather_u32_wide_rows_params.x_extent_1;  // gathering.py:34
         var at = saturated(index_run.x);  // indices.py:36
-        if gather_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (gather_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -400,7 +400,7 @@ fn gather_u32_wide_rows(
         let out_0 = gather_u32_wide_rows_x[(place_0 * gather_u32_wide_rows_params.x_extent_1 + at_1) * gather_u32_wide_rows_params.x_extent_2 + place_2];  // gathering.py:35
         let extent_1 = gather_u32_wide_rows_params.x_extent_1;  // gathering.py:34
         var at_2 = saturated(index_run.y);  // indices.py:36
-        if gather_u32_wide_rows_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (gather_u32_wide_rows_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -414,7 +414,7 @@ fn gather_u32_wide_rows(
         let out_1 = gather_u32_wide_rows_x[(place_0 * gather_u32_wide_rows_params.x_extent_1 + at_3) * gather_u32_wide_rows_params.x_extent_2 + (place_2 + 1)];  // gathering.py:35
         let extent_2 = gather_u32_wide_rows_params.x_extent_1;  // gathering.py:34
         var at_4 = saturated(index_run.z);  // indices.py:36
-        if gather_u32_wide_rows_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (gather_u32_wide_rows_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -428,7 +428,7 @@ fn gather_u32_wide_rows(
         let out_2 = gather_u32_wide_rows_x[(place_0 * gather_u32_wide_rows_params.x_extent_1 + at_5) * gather_u32_wide_rows_params.x_extent_2 + (place_2 + 2)];  // gathering.py:35
         let extent_3 = gather_u32_wide_rows_params.x_extent_1;  // gathering.py:34
         var at_6 = saturated(index_run.w);  // indices.py:36
-        if gather_u32_wide_rows_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (gather_u32_wide_rows_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -450,7 +450,7 @@ fn gather_u32_wide_rows(
         for (var place_2_1 = place_2; place_2_1 < min(place_2 + 4, gather_u32_wide_rows_params.threads_2); place_2_1++) {
             let index_3 = gather_u32_wide_rows_index[((place_0 * gather_u32_wide_rows_params.index_extent_1 + place_1) * gather_u32_wide_rows_params.index_extent_2 + place_2_1) >> 2u][((place_0 * gather_u32_wide_rows_params.index_extent_1 + place_1) * gather_u32_wide_rows_params.index_extent_2 + place_2_1) & 3];  // addressing.py:31
             var at = saturated(index_3);  // indices.py:36
-            if gather_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (gather_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39

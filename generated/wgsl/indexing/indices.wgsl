@@ -35,10 +35,10 @@ fn narrow_integers(
     let wide_run = narrow_integers_wide[(i * 2) >> 1u];  // indices.py:49
     let low = i32(wide_run.x);
     let high = i32(wide_run.y);
-    if high == (low >> 31u) && (narrow_integers_params.is_signed != 0u || low >= 0) {  // indices.py:50
+    if (high == (low >> 31u)) & ((narrow_integers_params.is_signed != 0u) | (low >= 0)) {  // indices.py:50
         narrow_integers_out[i] = low;  // indices.py:51
     } else {
-        narrow_integers_out[i] = select(2147483647, i32(-2147483648), narrow_integers_params.is_signed != 0u && high < 0);  // indices.py:53
+        narrow_integers_out[i] = select(2147483647, i32(-2147483648), (narrow_integers_params.is_signed != 0u) & (high < 0));  // indices.py:53
         if narrow_integers_params.must_fit != 0u {  // indices.py:54
             let earlier = atomicLoad(&narrow_integers_status[0]);  // indices.py:55
             if earlier == 0u {
@@ -81,7 +81,7 @@ fn append_coordinate_i32(
         let index_run = append_coordinate_i32_index[i >> 2u];  // indices.py:64
         let flat_run = append_coordinate_i32_flat[i >> 2u];
         var at = saturated(index_run.x);  // indices.py:36
-        if append_coordinate_i32_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (append_coordinate_i32_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += append_coordinate_i32_params.extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(append_coordinate_i32_params.extent);  // indices.py:39
@@ -99,7 +99,7 @@ fn append_coordinate_i32(
             flat_0 = flat_run.x * append_coordinate_i32_params.extent + at_1;
         }
         var at_2 = saturated(index_run.y);  // indices.py:36
-        if append_coordinate_i32_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (append_coordinate_i32_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += append_coordinate_i32_params.extent;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(append_coordinate_i32_params.extent);  // indices.py:39
@@ -117,7 +117,7 @@ fn append_coordinate_i32(
             flat_1 = flat_run.y * append_coordinate_i32_params.extent + at_3;
         }
         var at_4 = saturated(index_run.z);  // indices.py:36
-        if append_coordinate_i32_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (append_coordinate_i32_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += append_coordinate_i32_params.extent;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(append_coordinate_i32_params.extent);  // indices.py:39
@@ -135,7 +135,7 @@ fn append_coordinate_i32(
             flat_2 = flat_run.z * append_coordinate_i32_params.extent + at_5;
         }
         var at_6 = saturated(index_run.w);  // indices.py:36
-        if append_coordinate_i32_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (append_coordinate_i32_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += append_coordinate_i32_params.extent;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(append_coordinate_i32_params.extent);  // indices.py:39
@@ -157,7 +157,7 @@ fn append_coordinate_i32(
         for (var i_1 = i; i_1 < min(i + 4, append_coordinate_i32_params.threads); i_1++) {
             let index_1 = append_coordinate_i32_index[i_1 >> 2u][i_1 & 3];  // indices.py:64
             var at = saturated(index_1);  // indices.py:36
-            if append_coordinate_i32_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (append_coordinate_i32_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += append_coordinate_i32_params.extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(append_coordinate_i32_params.extent);  // indices.py:39

@@ -38,7 +38,7 @@ fn claim_targets_i32(
         let index_run = claim_targets_i32_index[place_0 >> 2u];  // scattering.py:41
         let extent = claim_targets_i32_params.claims_extent_0;
         var at = saturated(index_run.x);  // indices.py:36
-        if claim_targets_i32_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (claim_targets_i32_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -58,7 +58,7 @@ fn claim_targets_i32(
         }
         let extent_1 = claim_targets_i32_params.claims_extent_0;  // scattering.py:41
         var at_2 = saturated(index_run.y);  // indices.py:36
-        if claim_targets_i32_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (claim_targets_i32_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -78,7 +78,7 @@ fn claim_targets_i32(
         }
         let extent_2 = claim_targets_i32_params.claims_extent_0;  // scattering.py:41
         var at_4 = saturated(index_run.z);  // indices.py:36
-        if claim_targets_i32_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (claim_targets_i32_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -98,7 +98,7 @@ fn claim_targets_i32(
         }
         let extent_3 = claim_targets_i32_params.claims_extent_0;  // scattering.py:41
         var at_6 = saturated(index_run.w);  // indices.py:36
-        if claim_targets_i32_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (claim_targets_i32_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -121,7 +121,7 @@ fn claim_targets_i32(
         for (var place_0_1 = place_0; place_0_1 < min(place_0 + 4, claim_targets_i32_params.threads); place_0_1++) {
             let index_1 = claim_targets_i32_index[place_0_1 >> 2u][place_0_1 & 3];
             var at = saturated(index_1);  // indices.py:36
-            if claim_targets_i32_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (claim_targets_i32_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -180,7 +180,7 @@ fn put_u32(
         let index_run = put_u32_index[place_0 >> 2u];
         let extent = put_u32_params.out_extent_0;  // scattering.py:65
         var at = saturated(index_run.x);  // indices.py:36
-        if put_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (put_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -202,7 +202,7 @@ fn put_u32(
         }
         let extent_1 = put_u32_params.out_extent_0;  // scattering.py:65
         var at_2 = saturated(index_run.y);  // indices.py:36
-        if put_u32_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (put_u32_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -224,7 +224,7 @@ fn put_u32(
         }
         let extent_2 = put_u32_params.out_extent_0;  // scattering.py:65
         var at_4 = saturated(index_run.z);  // indices.py:36
-        if put_u32_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (put_u32_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -246,7 +246,7 @@ fn put_u32(
         }
         let extent_3 = put_u32_params.out_extent_0;  // scattering.py:65
         var at_6 = saturated(index_run.w);  // indices.py:36
-        if put_u32_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (put_u32_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -272,7 +272,7 @@ fn put_u32(
             let word = put_u32_source[place_0_1 >> 2u][place_0_1 & 3];  // scattering.py:64
             let index_1 = put_u32_index[place_0_1 >> 2u][place_0_1 & 3];  // addressing.py:31
             var at = saturated(index_1);  // indices.py:36
-            if put_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (put_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -337,7 +337,7 @@ fn copy_rows_u32(
     let index_1 = copy_rows_u32_index[place_0];  // addressing.py:31
     let extent = copy_rows_u32_params.out_extent_0;  // scattering.py:65
     var at = saturated(index_1);  // indices.py:36
-    if copy_rows_u32_params.wraps != 0u && at < 0 {  // indices.py:37
+    if (copy_rows_u32_params.wraps != 0u) & (at < 0) {  // indices.py:37
         at += extent;  // indices.py:38
     }
     let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -403,7 +403,7 @@ fn copy_rows_u32_wide_rows(
         let index_2 = copy_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent = copy_rows_u32_wide_rows_params.out_extent_0;  // scattering.py:65
         var at = saturated(index_2);  // indices.py:36
-        if copy_rows_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+        if (copy_rows_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
             at += extent;  // indices.py:38
         }
         let is_valid = u32(at) < u32(extent);  // indices.py:39
@@ -426,7 +426,7 @@ fn copy_rows_u32_wide_rows(
         let index_3 = copy_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_1 = copy_rows_u32_wide_rows_params.out_extent_0;  // scattering.py:65
         var at_2 = saturated(index_3);  // indices.py:36
-        if copy_rows_u32_wide_rows_params.wraps != 0u && at_2 < 0 {  // indices.py:37
+        if (copy_rows_u32_wide_rows_params.wraps != 0u) & (at_2 < 0) {  // indices.py:37
             at_2 += extent_1;  // indices.py:38
         }
         let is_valid_1 = u32(at_2) < u32(extent_1);  // indices.py:39
@@ -449,7 +449,7 @@ fn copy_rows_u32_wide_rows(
         let index_4 = copy_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_2 = copy_rows_u32_wide_rows_params.out_extent_0;  // scattering.py:65
         var at_4 = saturated(index_4);  // indices.py:36
-        if copy_rows_u32_wide_rows_params.wraps != 0u && at_4 < 0 {  // indices.py:37
+        if (copy_rows_u32_wide_rows_params.wraps != 0u) & (at_4 < 0) {  // indices.py:37
             at_4 += extent_2;  // indices.py:38
         }
         let is_valid_2 = u32(at_4) < u32(extent_2);  // indices.py:39
@@ -472,7 +472,7 @@ fn copy_rows_u32_wide_rows(
         let index_5 = copy_rows_u32_wide_rows_index[place_0];  // addressing.py:31
         let extent_3 = copy_rows_u32_wide_rows_params.out_extent_0;  // scattering.py:65
         var at_6 = saturated(index_5);  // indices.py:36
-        if copy_rows_u32_wide_rows_params.wraps != 0u && at_6 < 0 {  // indices.py:37
+        if (copy_rows_u32_wide_rows_params.wraps != 0u) & (at_6 < 0) {  // indices.py:37
             at_6 += extent_3;  // indices.py:38
         }
         let is_valid_3 = u32(at_6) < u32(extent_3);  // indices.py:39
@@ -498,7 +498,7 @@ fn copy_rows_u32_wide_rows(
             let word = copy_rows_u32_wide_rows_source[(place_0 * copy_rows_u32_wide_rows_params.source_extent_1 + place_1_1) >> 2u][(place_0 * copy_rows_u32_wide_rows_params.source_extent_1 + place_1_1) & 3];  // scattering.py:64
             let index_2 = copy_rows_u32_wide_rows_index[place_0];  // addressing.py:31
             var at = saturated(index_2);  // indices.py:36
-            if copy_rows_u32_wide_rows_params.wraps != 0u && at < 0 {  // indices.py:37
+            if (copy_rows_u32_wide_rows_params.wraps != 0u) & (at < 0) {  // indices.py:37
                 at += extent;  // indices.py:38
             }
             let is_valid = u32(at) < u32(extent);  // indices.py:39

@@ -9,7 +9,7 @@ fn with_coordinate(place: i32, index: i32, extent: i32) -> i32 {
     if at < 0 {  // subscripts.py:33
         at += extent;  // subscripts.py:34
     }
-    if place == 2147483647 || u32(at) >= u32(extent) {  // subscripts.py:35
+    if (place == 2147483647) | (u32(at) >= u32(extent)) {  // subscripts.py:35
         return 2147483647;  // subscripts.py:36
     }
     return place * extent + at;  // subscripts.py:37

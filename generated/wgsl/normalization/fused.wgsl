@@ -62,6 +62,8 @@ fn fused_add_rms_norm_f32(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var x_held: array<f32, 8>;
+    var residual_held: array<f32, 8>;
     let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
     if row >= fused_add_rms_norm_f32_params.blocks {
         return;
@@ -69,7 +71,21 @@ fn fused_add_rms_norm_f32(
     let tid = i32(local_index);
     let cols = fused_add_rms_norm_f32_params.x_extent_1;  // fused.py:33
     var squares = 0.0;  // fused.py:41
-    for (var col = tid; col < cols; col += 256) {  // fused.py:42
+    for (var k = 0; k < 8; k++) {  // fused.py:42
+        let col = tid + k * 256;
+        if col < cols {
+            x_held[k] = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col];
+            residual_held[k] = fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col];
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        let col = tid + k * 256;
+        if col < cols {
+            let offset = x_held[k] + residual_held[k] - 0.0;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+        }
+    }
+    for (var col = tid + 2048; col < cols; col += 256) {  // fused.py:42
         let offset = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col] + fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col] - 0.0;  // fused.py:43
         squares += offset * offset;  // fused.py:45
     }
@@ -91,7 +107,17 @@ fn fused_add_rms_norm_f32(
         total += fused_add_rms_norm_f32_partials[k];
     }
     let scale = inverseSqrt(ff_divide(total, f32(cols)) + fused_add_rms_norm_f32_params.eps);
-    for (var col = tid; col < fused_add_rms_norm_f32_params.x_extent_1; col += 256) {  // fused.py:70
+    for (var k = 0; k < 8; k++) {  // fused.py:70
+        let col = tid + k * 256;
+        if col < fused_add_rms_norm_f32_params.x_extent_1 {
+            let total_1 = x_held[k] + residual_held[k];  // fused.py:24
+            var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+            value *= fused_add_rms_norm_f32_weight[col];  // fused.py:74
+            fused_add_rms_norm_f32_h[row * fused_add_rms_norm_f32_params.h_extent_1 + col] = total_1;  // fused.py:77
+            fused_add_rms_norm_f32_out[row * fused_add_rms_norm_f32_params.out_extent_1 + col] = value;  // fused.py:78
+        }
+    }
+    for (var col = tid + 2048; col < fused_add_rms_norm_f32_params.x_extent_1; col += 256) {  // fused.py:70
         let total_1 = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col] + fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col];  // fused.py:24
         var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
         value *= fused_add_rms_norm_f32_weight[col];  // fused.py:74
@@ -134,6 +160,8 @@ fn fused_add_rms_norm_f32_wide_rows(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var x_held: array<f32, 8>;
+    var residual_held: array<f32, 8>;
     let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
     if row >= fused_add_rms_norm_f32_wide_rows_params.blocks {
         return;
@@ -141,7 +169,43 @@ fn fused_add_rms_norm_f32_wide_rows(
     let tid = i32(local_index);
     let cols = fused_add_rms_norm_f32_wide_rows_params.x_extent_1;  // fused.py:33
     var squares = 0.0;  // fused.py:41
-    for (var col = tid * 4; col < cols; col += 1024) {  // fused.py:42
+    for (var k = 0; k < 2; k++) {  // fused.py:42
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_run = fused_add_rms_norm_f32_wide_rows_x[(row * fused_add_rms_norm_f32_wide_rows_params.x_extent_1 + col) >> 2u];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            let residual_run = fused_add_rms_norm_f32_wide_rows_residual[(row * fused_add_rms_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
+            residual_held[k * 4] = residual_run.x;
+            residual_held[k * 4 + 1] = residual_run.y;
+            residual_held[k * 4 + 2] = residual_run.z;
+            residual_held[k * 4 + 3] = residual_run.w;
+        }
+    }
+    for (var k = 0; k < 2; k++) {
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // fused.py:24
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let residual_0 = residual_held[k * 4];
+            let residual_1 = residual_held[k * 4 + 1];
+            let residual_2 = residual_held[k * 4 + 2];
+            let residual_3 = residual_held[k * 4 + 3];
+            let offset = x_0 + residual_0 - 0.0;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+            let offset_1 = x_1 + residual_1 - 0.0;  // fused.py:43
+            squares += offset_1 * offset_1;  // fused.py:45
+            let offset_2 = x_2 + residual_2 - 0.0;  // fused.py:43
+            squares += offset_2 * offset_2;  // fused.py:45
+            let offset_3 = x_3 + residual_3 - 0.0;  // fused.py:43
+            squares += offset_3 * offset_3;  // fused.py:45
+        }
+    }
+    for (var col = tid * 4 + 2048; col < cols; col += 1024) {  // fused.py:42
         let x_run = fused_add_rms_norm_f32_wide_rows_x[(row * fused_add_rms_norm_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:24
         let residual_run = fused_add_rms_norm_f32_wide_rows_residual[(row * fused_add_rms_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
         let offset = x_run.x + residual_run.x - 0.0;  // fused.py:43
@@ -171,7 +235,45 @@ fn fused_add_rms_norm_f32_wide_rows(
         total += fused_add_rms_norm_f32_wide_rows_partials[k];
     }
     let scale = inverseSqrt(ff_divide(total, f32(cols)) + fused_add_rms_norm_f32_wide_rows_params.eps);
-    for (var col = tid * 4; col < fused_add_rms_norm_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:70
+    for (var k = 0; k < 2; k++) {  // fused.py:70
+        let col = tid * 4 + k * 1024;
+        if col < fused_add_rms_norm_f32_wide_rows_params.x_extent_1 {
+            let x_0 = x_held[k * 4];  // fused.py:24
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let residual_0 = residual_held[k * 4];
+            let residual_1 = residual_held[k * 4 + 1];
+            let residual_2 = residual_held[k * 4 + 2];
+            let residual_3 = residual_held[k * 4 + 3];
+            let weight_run = fused_add_rms_norm_f32_wide_rows_weight[col >> 2u];
+            let total_1 = x_0 + residual_0;
+            var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+            value *= weight_run.x;  // fused.py:74
+            let total_2 = x_1 + residual_1;  // fused.py:24
+            var value_1 = (total_2 - 0.0 - 0.0) * scale;  // fused.py:72
+            value_1 *= weight_run.y;  // fused.py:74
+            let total_3 = x_2 + residual_2;  // fused.py:24
+            var value_2 = (total_3 - 0.0 - 0.0) * scale;  // fused.py:72
+            value_2 *= weight_run.z;  // fused.py:74
+            let total_4 = x_3 + residual_3;  // fused.py:24
+            var value_3 = (total_4 - 0.0 - 0.0) * scale;  // fused.py:72
+            value_3 *= weight_run.w;  // fused.py:74
+            fused_add_rms_norm_f32_wide_rows_h[(row * fused_add_rms_norm_f32_wide_rows_params.h_extent_1 + col) >> 2u] = vec4<f32>(  // fused.py:78
+                total_1,
+                total_2,
+                total_3,
+                total_4
+            );
+            fused_add_rms_norm_f32_wide_rows_out[(row * fused_add_rms_norm_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(
+                value,
+                value_1,
+                value_2,
+                value_3
+            );
+        }
+    }
+    for (var col = tid * 4 + 2048; col < fused_add_rms_norm_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:70
         let x_run = fused_add_rms_norm_f32_wide_rows_x[(row * fused_add_rms_norm_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:24
         let residual_run = fused_add_rms_norm_f32_wide_rows_residual[(row * fused_add_rms_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
         let weight_run = fused_add_rms_norm_f32_wide_rows_weight[col >> 2u];
@@ -329,7 +431,18 @@ fn fused_add_layer_norm_f32(
     }
     let mean_offset = ff_divide(row_offsets, f32(cols));  // fused.py:49
     let scale = inverseSqrt(maximum(ff_divide(row_squares, f32(cols)) - mean_offset * mean_offset, 0.0) + fused_add_layer_norm_f32_params.eps);  // fused.py:50
-    for (var col = tid; col < fused_add_layer_norm_f32_params.x_extent_1; col += 256) {  // fused.py:70
+    for (var k = 0; k < 8; k++) {  // fused.py:70
+        let col = tid + k * 256;
+        if col < fused_add_layer_norm_f32_params.x_extent_1 {
+            let total_2 = x_held[k] + residual_held[k];  // fused.py:24
+            var value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
+            value *= fused_add_layer_norm_f32_weight[col];  // fused.py:74
+            value += fused_add_layer_norm_f32_bias[col];  // fused.py:76
+            fused_add_layer_norm_f32_h[row * fused_add_layer_norm_f32_params.h_extent_1 + col] = total_2;  // fused.py:77
+            fused_add_layer_norm_f32_out[row * fused_add_layer_norm_f32_params.out_extent_1 + col] = value;  // fused.py:78
+        }
+    }
+    for (var col = tid + 2048; col < fused_add_layer_norm_f32_params.x_extent_1; col += 256) {  // fused.py:70
         let total_2 = fused_add_layer_norm_f32_x[row * fused_add_layer_norm_f32_params.x_extent_1 + col] + fused_add_layer_norm_f32_residual[row * fused_add_layer_norm_f32_params.residual_extent_1 + col];  // fused.py:24
         var value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
         value *= fused_add_layer_norm_f32_weight[col];  // fused.py:74
@@ -519,7 +632,50 @@ fn fused_add_layer_norm_f32_wide_rows(
     }
     let mean_offset = ff_divide(row_offsets, f32(cols));  // fused.py:49
     let scale = inverseSqrt(maximum(ff_divide(row_squares, f32(cols)) - mean_offset * mean_offset, 0.0) + fused_add_layer_norm_f32_wide_rows_params.eps);  // fused.py:50
-    for (var col = tid * 4; col < fused_add_layer_norm_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:70
+    for (var k = 0; k < 2; k++) {  // fused.py:70
+        let col = tid * 4 + k * 1024;
+        if col < fused_add_layer_norm_f32_wide_rows_params.x_extent_1 {
+            let x_0 = x_held[k * 4];  // fused.py:24
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let residual_0 = residual_held[k * 4];
+            let residual_1 = residual_held[k * 4 + 1];
+            let residual_2 = residual_held[k * 4 + 2];
+            let residual_3 = residual_held[k * 4 + 3];
+            let weight_run = fused_add_layer_norm_f32_wide_rows_weight[col >> 2u];
+            let bias_run = fused_add_layer_norm_f32_wide_rows_bias[col >> 2u];
+            let total_2 = x_0 + residual_0;
+            var value = (total_2 - centre - mean_offset) * scale;  // fused.py:72
+            value *= weight_run.x;  // fused.py:74
+            value += bias_run.x;  // fused.py:76
+            let total_3 = x_1 + residual_1;  // fused.py:24
+            var value_1 = (total_3 - centre - mean_offset) * scale;  // fused.py:72
+            value_1 *= weight_run.y;  // fused.py:74
+            value_1 += bias_run.y;  // fused.py:76
+            let total_4 = x_2 + residual_2;  // fused.py:24
+            var value_2 = (total_4 - centre - mean_offset) * scale;  // fused.py:72
+            value_2 *= weight_run.z;  // fused.py:74
+            value_2 += bias_run.z;  // fused.py:76
+            let total_5 = x_3 + residual_3;  // fused.py:24
+            var value_3 = (total_5 - centre - mean_offset) * scale;  // fused.py:72
+            value_3 *= weight_run.w;  // fused.py:74
+            value_3 += bias_run.w;  // fused.py:76
+            fused_add_layer_norm_f32_wide_rows_h[(row * fused_add_layer_norm_f32_wide_rows_params.h_extent_1 + col) >> 2u] = vec4<f32>(  // fused.py:78
+                total_2,
+                total_3,
+                total_4,
+                total_5
+            );
+            fused_add_layer_norm_f32_wide_rows_out[(row * fused_add_layer_norm_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(
+                value,
+                value_1,
+                value_2,
+                value_3
+            );
+        }
+    }
+    for (var col = tid * 4 + 2048; col < fused_add_layer_norm_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:70
         let x_run = fused_add_layer_norm_f32_wide_rows_x[(row * fused_add_layer_norm_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:24
         let residual_run = fused_add_layer_norm_f32_wide_rows_residual[(row * fused_add_layer_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
         let weight_run = fused_add_layer_norm_f32_wide_rows_weight[col >> 2u];
@@ -589,6 +745,7 @@ fn rms_norm_gated_f32(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var x_held: array<f32, 16>;
     let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
     if row >= rms_norm_gated_f32_params.blocks {
         return;
@@ -596,7 +753,20 @@ fn rms_norm_gated_f32(
     let tid = i32(local_index);
     let cols = rms_norm_gated_f32_params.x_extent_1;  // fused.py:33
     var squares = 0.0;  // fused.py:41
-    for (var col = tid; col < cols; col += 256) {  // fused.py:42
+    for (var k = 0; k < 16; k++) {  // fused.py:42
+        let col = tid + k * 256;
+        if col < cols {
+            x_held[k] = rms_norm_gated_f32_x[row * rms_norm_gated_f32_params.x_extent_1 + col];
+        }
+    }
+    for (var k = 0; k < 16; k++) {
+        let col = tid + k * 256;
+        if col < cols {
+            let offset = x_held[k] - 0.0;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+        }
+    }
+    for (var col = tid + 4096; col < cols; col += 256) {  // fused.py:42
         let offset = rms_norm_gated_f32_x[row * rms_norm_gated_f32_params.x_extent_1 + col] - 0.0;  // fused.py:43
         squares += offset * offset;  // fused.py:45
     }
@@ -618,7 +788,16 @@ fn rms_norm_gated_f32(
         total += rms_norm_gated_f32_partials[k];
     }
     let scale = inverseSqrt(ff_divide(total, f32(cols)) + rms_norm_gated_f32_params.eps);
-    for (var col = tid; col < rms_norm_gated_f32_params.x_extent_1; col += 256) {  // fused.py:99
+    for (var k = 0; k < 16; k++) {  // fused.py:99
+        let col = tid + k * 256;
+        if col < rms_norm_gated_f32_params.x_extent_1 {
+            var value = x_held[k] * scale;  // fused.py:100
+            value *= rms_norm_gated_f32_weight[modulo_or_zero(row, rms_norm_gated_f32_params.weight_extent_0) * rms_norm_gated_f32_params.weight_extent_1 + col];  // fused.py:102
+            value += rms_norm_gated_f32_bias[modulo_or_zero(row, rms_norm_gated_f32_params.bias_extent_0) * rms_norm_gated_f32_params.bias_extent_1 + col];  // fused.py:104
+            rms_norm_gated_f32_out[row * rms_norm_gated_f32_params.out_extent_1 + col] = value * ff_divide(rms_norm_gated_f32_gate[row * rms_norm_gated_f32_params.gate_extent_1 + col], 1.0 + ff_exp(-rms_norm_gated_f32_gate[row * rms_norm_gated_f32_params.gate_extent_1 + col]));  // fused.py:105
+        }
+    }
+    for (var col = tid + 4096; col < rms_norm_gated_f32_params.x_extent_1; col += 256) {  // fused.py:99
         var value = rms_norm_gated_f32_x[row * rms_norm_gated_f32_params.x_extent_1 + col] * scale;  // fused.py:100
         value *= rms_norm_gated_f32_weight[modulo_or_zero(row, rms_norm_gated_f32_params.weight_extent_0) * rms_norm_gated_f32_params.weight_extent_1 + col];  // fused.py:102
         value += rms_norm_gated_f32_bias[modulo_or_zero(row, rms_norm_gated_f32_params.bias_extent_0) * rms_norm_gated_f32_params.bias_extent_1 + col];  // fused.py:104
@@ -661,6 +840,7 @@ fn rms_norm_gated_f32_wide_rows(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var x_held: array<f32, 16>;
     let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
     if row >= rms_norm_gated_f32_wide_rows_params.blocks {
         return;
@@ -668,7 +848,34 @@ fn rms_norm_gated_f32_wide_rows(
     let tid = i32(local_index);
     let cols = rms_norm_gated_f32_wide_rows_params.x_extent_1;  // fused.py:33
     var squares = 0.0;  // fused.py:41
-    for (var col = tid * 4; col < cols; col += 1024) {  // fused.py:42
+    for (var k = 0; k < 4; k++) {  // fused.py:42
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_run = rms_norm_gated_f32_wide_rows_x[(row * rms_norm_gated_f32_wide_rows_params.x_extent_1 + col) >> 2u];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    for (var k = 0; k < 4; k++) {
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // fused.py:23
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let offset = x_0 - 0.0;  // fused.py:43
+            squares += offset * offset;  // fused.py:45
+            let offset_1 = x_1 - 0.0;  // fused.py:43
+            squares += offset_1 * offset_1;  // fused.py:45
+            let offset_2 = x_2 - 0.0;  // fused.py:43
+            squares += offset_2 * offset_2;  // fused.py:45
+            let offset_3 = x_3 - 0.0;  // fused.py:43
+            squares += offset_3 * offset_3;  // fused.py:45
+        }
+    }
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // fused.py:42
         let x_run = rms_norm_gated_f32_wide_rows_x[(row * rms_norm_gated_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:23
         let offset = x_run.x - 0.0;  // fused.py:43
         squares += offset * offset;  // fused.py:45
@@ -697,7 +904,40 @@ fn rms_norm_gated_f32_wide_rows(
         total += rms_norm_gated_f32_wide_rows_partials[k];
     }
     let scale = inverseSqrt(ff_divide(total, f32(cols)) + rms_norm_gated_f32_wide_rows_params.eps);
-    for (var col = tid * 4; col < rms_norm_gated_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:99
+    for (var k = 0; k < 4; k++) {  // fused.py:99
+        let col = tid * 4 + k * 1024;
+        if col < rms_norm_gated_f32_wide_rows_params.x_extent_1 {
+            let x_0 = x_held[k * 4];  // fused.py:100
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let weight_run = rms_norm_gated_f32_wide_rows_weight[(modulo_or_zero(row, rms_norm_gated_f32_wide_rows_params.weight_extent_0) * rms_norm_gated_f32_wide_rows_params.weight_extent_1 + col) >> 2u];
+            let bias_run = rms_norm_gated_f32_wide_rows_bias[(modulo_or_zero(row, rms_norm_gated_f32_wide_rows_params.bias_extent_0) * rms_norm_gated_f32_wide_rows_params.bias_extent_1 + col) >> 2u];
+            let gate_run = rms_norm_gated_f32_wide_rows_gate[(row * rms_norm_gated_f32_wide_rows_params.gate_extent_1 + col) >> 2u];
+            var value = x_0 * scale;
+            value *= weight_run.x;  // fused.py:102
+            value += bias_run.x;  // fused.py:104
+            let out_0 = value * ff_divide(gate_run.x, 1.0 + ff_exp(-gate_run.x));  // fused.py:105
+            var value_1 = x_1 * scale;  // fused.py:100
+            value_1 *= weight_run.y;  // fused.py:102
+            value_1 += bias_run.y;  // fused.py:104
+            let out_1 = value_1 * ff_divide(gate_run.y, 1.0 + ff_exp(-gate_run.y));  // fused.py:105
+            var value_2 = x_2 * scale;  // fused.py:100
+            value_2 *= weight_run.z;  // fused.py:102
+            value_2 += bias_run.z;  // fused.py:104
+            let out_2 = value_2 * ff_divide(gate_run.z, 1.0 + ff_exp(-gate_run.z));  // fused.py:105
+            var value_3 = x_3 * scale;  // fused.py:100
+            value_3 *= weight_run.w;  // fused.py:102
+            value_3 += bias_run.w;  // fused.py:104
+            rms_norm_gated_f32_wide_rows_out[(row * rms_norm_gated_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // fused.py:105
+                out_0,
+                out_1,
+                out_2,
+                value_3 * ff_divide(gate_run.w, 1.0 + ff_exp(-gate_run.w))
+            );
+        }
+    }
+    for (var col = tid * 4 + 4096; col < rms_norm_gated_f32_wide_rows_params.x_extent_1; col += 1024) {  // fused.py:99
         let x_run = rms_norm_gated_f32_wide_rows_x[(row * rms_norm_gated_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:100
         let weight_run = rms_norm_gated_f32_wide_rows_weight[(modulo_or_zero(row, rms_norm_gated_f32_wide_rows_params.weight_extent_0) * rms_norm_gated_f32_wide_rows_params.weight_extent_1 + col) >> 2u];
         let bias_run = rms_norm_gated_f32_wide_rows_bias[(modulo_or_zero(row, rms_norm_gated_f32_wide_rows_params.bias_extent_0) * rms_norm_gated_f32_wide_rows_params.bias_extent_1 + col) >> 2u];

@@ -15,7 +15,7 @@ fn maximum(a: f32, b: f32) -> f32 {
 }
 
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -33,18 +33,11 @@ fn floor_modulo(a: i32, b: i32) -> i32 {
     return i32(u32(a) - u32(b) * u32(floor_divide(a, b)));
 }
 
-fn divide_or_zero(a: u32, b: u32) -> u32 {
-    if b == 0u {
-        return b;
-    }
-    return a / b;
-}
-
 fn range_length(start: i32, stop: i32, step: i32) -> u32 {
-    if step > 0 && start < stop {  // arithmetic.py:155
+    if (step > 0) & (start < stop) {  // arithmetic.py:155
         return (u32(stop) - u32(start) - 1u) / u32(step) + 1u;  // arithmetic.py:156
     }
-    if step < 0 && start > stop {  // arithmetic.py:157
+    if (step < 0) & (start > stop) {  // arithmetic.py:157
         return (u32(start) - u32(stop) - 1u) / (0u - u32(step)) + 1u;  // arithmetic.py:158
     }
     return 0u;  // arithmetic.py:159
@@ -75,8 +68,8 @@ var<workgroup> group_norm_rows_f32_partials: array<f32, 8>;
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
-// From groups.py:24
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
+// From groups.py:25
 @compute @workgroup_size(256)
 fn group_norm_rows_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -175,13 +168,23 @@ fn group_norm_rows_f32(
     }
     let mean_offset = ff_divide(row_offsets, f32(cols));  // fused.py:49
     let scale = inverseSqrt(maximum(ff_divide(row_squares, f32(cols)) - mean_offset * mean_offset, 0.0) + group_norm_rows_f32_params.eps);  // fused.py:50
-    let first_channel = floor_modulo(row, group_norm_rows_f32_params.groups) * floor_divide(group_norm_rows_f32_params.x_extent_1, group_norm_rows_f32_params.positions);  // groups.py:42
-    for (var col = tid; col < group_norm_rows_f32_params.x_extent_1; col += 256) {  // groups.py:43
-        let channel = first_channel + i32(divide_or_zero(u32(col), u32(group_norm_rows_f32_params.positions)));  // groups.py:44
-        var value = (group_norm_rows_f32_x[row * group_norm_rows_f32_params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:45
-        value *= group_norm_rows_f32_weight[channel];  // groups.py:47
-        value += group_norm_rows_f32_bias[channel];  // groups.py:49
-        group_norm_rows_f32_out[row * group_norm_rows_f32_params.out_extent_1 + col] = value;  // groups.py:50
+    let first_channel = floor_modulo(row, group_norm_rows_f32_params.groups) * floor_divide(group_norm_rows_f32_params.x_extent_1, group_norm_rows_f32_params.positions);  // groups.py:44
+    for (var k = 0; k < 16; k++) {  // groups.py:45
+        let col = tid + k * 256;
+        if col < group_norm_rows_f32_params.x_extent_1 {
+            let channel = first_channel + i32(u32(col) / u32(max(group_norm_rows_f32_params.positions, 1)));  // groups.py:46
+            var value = (x_held[k] - centre - mean_offset) * scale;  // groups.py:47
+            value *= group_norm_rows_f32_weight[channel];  // groups.py:49
+            value += group_norm_rows_f32_bias[channel];  // groups.py:51
+            group_norm_rows_f32_out[row * group_norm_rows_f32_params.out_extent_1 + col] = value;  // groups.py:52
+        }
+    }
+    for (var col = tid + 4096; col < group_norm_rows_f32_params.x_extent_1; col += 256) {  // groups.py:45
+        let channel = first_channel + i32(u32(col) / u32(max(group_norm_rows_f32_params.positions, 1)));  // groups.py:46
+        var value = (group_norm_rows_f32_x[row * group_norm_rows_f32_params.x_extent_1 + col] - centre - mean_offset) * scale;  // groups.py:47
+        value *= group_norm_rows_f32_weight[channel];  // groups.py:49
+        value += group_norm_rows_f32_bias[channel];  // groups.py:51
+        group_norm_rows_f32_out[row * group_norm_rows_f32_params.out_extent_1 + col] = value;  // groups.py:52
     }
 }
 
@@ -210,9 +213,9 @@ var<workgroup> group_norm_rows_f32_wide_rows_partials: array<f32, 8>;
 
 // Group norm in one pass. A row is one group of a sample, with `positions` elements for each channel.
 //
-// Launch a block for each row.
+// RUN divides `positions`, and so many neighbours share one division. Launch a block for each row.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From groups.py:24
+// From groups.py:25
 @compute @workgroup_size(256)
 fn group_norm_rows_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -349,26 +352,57 @@ fn group_norm_rows_f32_wide_rows(
     }
     let mean_offset = ff_divide(row_offsets, f32(cols));  // fused.py:49
     let scale = inverseSqrt(maximum(ff_divide(row_squares, f32(cols)) - mean_offset * mean_offset, 0.0) + group_norm_rows_f32_wide_rows_params.eps);  // fused.py:50
-    let first_channel = floor_modulo(row, group_norm_rows_f32_wide_rows_params.groups) * floor_divide(group_norm_rows_f32_wide_rows_params.x_extent_1, group_norm_rows_f32_wide_rows_params.positions);  // groups.py:42
-    for (var col = tid * 4; col < group_norm_rows_f32_wide_rows_params.x_extent_1; col += 1024) {  // groups.py:43
-        let x_run = group_norm_rows_f32_wide_rows_x[(row * group_norm_rows_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // groups.py:44
-        let channel = first_channel + i32(divide_or_zero(u32(col), u32(group_norm_rows_f32_wide_rows_params.positions)));
-        var value = (x_run.x - centre - mean_offset) * scale;  // groups.py:45
-        value *= group_norm_rows_f32_wide_rows_weight[channel];  // groups.py:47
-        value += group_norm_rows_f32_wide_rows_bias[channel];  // groups.py:49
-        let channel_1 = first_channel + i32(divide_or_zero(u32(col + 1), u32(group_norm_rows_f32_wide_rows_params.positions)));  // groups.py:44
-        var value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:45
-        value_1 *= group_norm_rows_f32_wide_rows_weight[channel_1];  // groups.py:47
-        value_1 += group_norm_rows_f32_wide_rows_bias[channel_1];  // groups.py:49
-        let channel_2 = first_channel + i32(divide_or_zero(u32(col + 2), u32(group_norm_rows_f32_wide_rows_params.positions)));  // groups.py:44
-        var value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:45
-        value_2 *= group_norm_rows_f32_wide_rows_weight[channel_2];  // groups.py:47
-        value_2 += group_norm_rows_f32_wide_rows_bias[channel_2];  // groups.py:49
-        let channel_3 = first_channel + i32(divide_or_zero(u32(col + 3), u32(group_norm_rows_f32_wide_rows_params.positions)));  // groups.py:44
-        var value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:45
-        value_3 *= group_norm_rows_f32_wide_rows_weight[channel_3];  // groups.py:47
-        value_3 += group_norm_rows_f32_wide_rows_bias[channel_3];  // groups.py:49
-        group_norm_rows_f32_wide_rows_out[(row * group_norm_rows_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // groups.py:50
+    let first_channel = floor_modulo(row, group_norm_rows_f32_wide_rows_params.groups) * floor_divide(group_norm_rows_f32_wide_rows_params.x_extent_1, group_norm_rows_f32_wide_rows_params.positions);  // groups.py:44
+    for (var k = 0; k < 4; k++) {  // groups.py:45
+        let col = tid * 4 + k * 1024;
+        if col < group_norm_rows_f32_wide_rows_params.x_extent_1 {
+            let x_0 = x_held[k * 4];  // groups.py:46
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let channel = first_channel + i32(u32(col) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));
+            var value = (x_0 - centre - mean_offset) * scale;  // groups.py:47
+            value *= group_norm_rows_f32_wide_rows_weight[channel];  // groups.py:49
+            value += group_norm_rows_f32_wide_rows_bias[channel];  // groups.py:51
+            let channel_1 = first_channel + i32(u32(col + 1) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+            var value_1 = (x_1 - centre - mean_offset) * scale;  // groups.py:47
+            value_1 *= group_norm_rows_f32_wide_rows_weight[channel_1];  // groups.py:49
+            value_1 += group_norm_rows_f32_wide_rows_bias[channel_1];  // groups.py:51
+            let channel_2 = first_channel + i32(u32(col + 2) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+            var value_2 = (x_2 - centre - mean_offset) * scale;  // groups.py:47
+            value_2 *= group_norm_rows_f32_wide_rows_weight[channel_2];  // groups.py:49
+            value_2 += group_norm_rows_f32_wide_rows_bias[channel_2];  // groups.py:51
+            let channel_3 = first_channel + i32(u32(col + 3) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+            var value_3 = (x_3 - centre - mean_offset) * scale;  // groups.py:47
+            value_3 *= group_norm_rows_f32_wide_rows_weight[channel_3];  // groups.py:49
+            value_3 += group_norm_rows_f32_wide_rows_bias[channel_3];  // groups.py:51
+            group_norm_rows_f32_wide_rows_out[(row * group_norm_rows_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // groups.py:52
+                value,
+                value_1,
+                value_2,
+                value_3
+            );
+        }
+    }
+    for (var col = tid * 4 + 4096; col < group_norm_rows_f32_wide_rows_params.x_extent_1; col += 1024) {  // groups.py:45
+        let x_run = group_norm_rows_f32_wide_rows_x[(row * group_norm_rows_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // groups.py:46
+        let channel = first_channel + i32(u32(col) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));
+        var value = (x_run.x - centre - mean_offset) * scale;  // groups.py:47
+        value *= group_norm_rows_f32_wide_rows_weight[channel];  // groups.py:49
+        value += group_norm_rows_f32_wide_rows_bias[channel];  // groups.py:51
+        let channel_1 = first_channel + i32(u32(col + 1) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+        var value_1 = (x_run.y - centre - mean_offset) * scale;  // groups.py:47
+        value_1 *= group_norm_rows_f32_wide_rows_weight[channel_1];  // groups.py:49
+        value_1 += group_norm_rows_f32_wide_rows_bias[channel_1];  // groups.py:51
+        let channel_2 = first_channel + i32(u32(col + 2) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+        var value_2 = (x_run.z - centre - mean_offset) * scale;  // groups.py:47
+        value_2 *= group_norm_rows_f32_wide_rows_weight[channel_2];  // groups.py:49
+        value_2 += group_norm_rows_f32_wide_rows_bias[channel_2];  // groups.py:51
+        let channel_3 = first_channel + i32(u32(col + 3) / u32(max(group_norm_rows_f32_wide_rows_params.positions, 1)));  // groups.py:46
+        var value_3 = (x_run.w - centre - mean_offset) * scale;  // groups.py:47
+        value_3 *= group_norm_rows_f32_wide_rows_weight[channel_3];  // groups.py:49
+        value_3 += group_norm_rows_f32_wide_rows_bias[channel_3];  // groups.py:51
+        group_norm_rows_f32_wide_rows_out[(row * group_norm_rows_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // groups.py:52
             value,
             value_1,
             value_2,
@@ -400,7 +434,7 @@ var<workgroup> pool_moments_f32_partials: array<f32, 2>;
 //
 // A group has `size` channels. Means come in as origin + offset, and go out as centre + offset. origin is
 // (samples, channels), and the others are the same, but flat.
-// From groups.py:54
+// From groups.py:56
 @compute @workgroup_size(32)
 fn pool_moments_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -414,17 +448,17 @@ fn pool_moments_f32(
     let block_1 = i32(u32(block) % u32(pool_moments_f32_params.blocks_1));
     let sample = i32(u32(block) / u32(pool_moments_f32_params.blocks_1));
     let tid = i32(local_index);
-    let first = block_1 * pool_moments_f32_params.size;  // groups.py:60
-    let start = sample * pool_moments_f32_params.origin_extent_1;  // groups.py:61
+    let first = block_1 * pool_moments_f32_params.size;  // groups.py:62
+    let start = sample * pool_moments_f32_params.origin_extent_1;  // groups.py:63
     let shared_origin = pool_moments_f32_origin[start + first];
-    var means = 0.0;  // groups.py:62
+    var means = 0.0;  // groups.py:64
     let start_1 = first + tid;
     let passes = range_length(start_1, first + pool_moments_f32_params.size, 32);
-    for (var k = 0u; k < passes; k++) {  // groups.py:63
+    for (var k = 0u; k < passes; k++) {  // groups.py:65
         let channel = i32(u32(start_1) + k * 32u);
-        means += pool_moments_f32_origin[start + channel] - shared_origin + pool_moments_f32_offset[start + channel];  // groups.py:64
+        means += pool_moments_f32_origin[start + channel] - shared_origin + pool_moments_f32_offset[start + channel];  // groups.py:66
     }
-    pool_moments_f32_slots[tid] = means;  // groups.py:65
+    pool_moments_f32_slots[tid] = means;  // groups.py:67
     workgroupBarrier();
     if tid < 2 {
         var total = pool_moments_f32_slots[tid];
@@ -438,15 +472,15 @@ fn pool_moments_f32(
     }
     workgroupBarrier();
     let mean = ff_divide(pool_moments_f32_partials[0] + pool_moments_f32_partials[1], f32(pool_moments_f32_params.size));
-    var squares = 0.0;  // groups.py:66
+    var squares = 0.0;  // groups.py:68
     let start_2 = first + tid;
     let passes_1 = range_length(start_2, first + pool_moments_f32_params.size, 32);
-    for (var k = 0u; k < passes_1; k++) {  // groups.py:67
+    for (var k = 0u; k < passes_1; k++) {  // groups.py:69
         let channel = i32(u32(start_2) + k * 32u);
-        let gap = pool_moments_f32_origin[start + channel] - shared_origin + pool_moments_f32_offset[start + channel] - mean;  // groups.py:68
-        squares += pool_moments_f32_variance[start + channel] + gap * gap;  // groups.py:69
+        let gap = pool_moments_f32_origin[start + channel] - shared_origin + pool_moments_f32_offset[start + channel] - mean;  // groups.py:70
+        squares += pool_moments_f32_variance[start + channel] + gap * gap;  // groups.py:71
     }
-    pool_moments_f32_slots[tid] = squares;  // groups.py:70
+    pool_moments_f32_slots[tid] = squares;  // groups.py:72
     workgroupBarrier();
     if tid < 2 {
         var total = pool_moments_f32_slots[tid];
@@ -462,10 +496,10 @@ fn pool_moments_f32(
     let pooled = ff_divide(pool_moments_f32_partials[0] + pool_moments_f32_partials[1], f32(pool_moments_f32_params.size));
     let start_3 = first + tid;
     let passes_2 = range_length(start_3, first + pool_moments_f32_params.size, 32);
-    for (var k = 0u; k < passes_2; k++) {  // groups.py:71
+    for (var k = 0u; k < passes_2; k++) {  // groups.py:73
         let channel = i32(u32(start_3) + k * 32u);
-        pool_moments_f32_centre[start + channel] = shared_origin;  // groups.py:72
-        pool_moments_f32_offset[start + channel] = mean;  // groups.py:73
-        pool_moments_f32_variance[start + channel] = pooled;  // groups.py:74
+        pool_moments_f32_centre[start + channel] = shared_origin;  // groups.py:74
+        pool_moments_f32_offset[start + channel] = mean;  // groups.py:75
+        pool_moments_f32_variance[start + channel] = pooled;  // groups.py:76
     }
 }

@@ -7,7 +7,7 @@ fn ff_divide(a: f32, b: f32) -> f32 {
 }
 
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -181,7 +181,7 @@ fn moments_parts_f32(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused moments_reduce>:39
+        total_0 = a_0 | own_0;  // <fused moments_reduce>:39
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -238,7 +238,7 @@ fn moments_parts_f32(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -293,7 +293,7 @@ fn moments_parts_f32(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -462,7 +462,7 @@ fn moments_parts_f32_wide_rows(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused moments_reduce>:39
+        total_0 = a_0 | own_0;  // <fused moments_reduce>:39
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -519,7 +519,7 @@ fn moments_parts_f32_wide_rows(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -574,7 +574,7 @@ fn moments_parts_f32_wide_rows(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -726,7 +726,7 @@ fn moments_from_parts_f32(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -781,7 +781,7 @@ fn moments_from_parts_f32(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         t = result;
         total_1_1 = result_1;
         total_1_2 = result_2;

@@ -27,6 +27,18 @@ fn maximum(a: f32, b: f32) -> f32 {
     return select(select(b, a, (a > b) | isnan_f32(a)), b, isnan_f32(b));
 }
 
+fn shift(row_peak: f32) -> f32 {
+    return row_peak;  // softmax_passes.py:52
+}
+
+fn inverse(total: f32) -> f32 {
+    return ff_divide(1.0, total);  // softmax_passes.py:57
+}
+
+fn result(shifted: f32, factor: f32) -> f32 {
+    return ff_exp(shifted) * factor;  // softmax_passes.py:93
+}
+
 fn magnitude_bits(x: f32) -> u32 {
     return bitcast<u32>(x) & 0x7FFFFFFFu;
 }
@@ -51,6 +63,66 @@ fn encode_bf16_f32(x: f32) -> u32 {
     return select(rounded, (bits & 0x80000000u) | 0x7FC00000u, (bits & 0x7FFFFFFFu) > 0x7F800000u) >> 16u;
 }
 
+fn finite(peak: f32) -> f32 {
+    return select(0.0, peak, peak > -ff_from_bits(0x7F800000u));  // softmax_passes.py:47
+}
+
+fn normalised_bits(x: f32) -> u32 {
+    let bits = magnitude_bits(x);
+    return select(bits, bitcast<u32>(f32(i32(bits))) - 0x4A800000u, (bits < 0x800000u));
+}
+
+fn log_or_special(x: f32, logarithm: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    let special = select(select(ff_from_bits(0x7FC00000u), x, bits == 0x7F800000u), -ff_from_bits(0x7F800000u), (bits & 0x7FFFFFFFu) == 0u);
+    return select(special, logarithm, bits - 1u < 0x7F7FFFFFu);
+}
+
+fn log1p_near_zero(x: f32) -> f32 {
+    let p = -0.16570109 + x * (0.14916925 + x * (-0.1430936 + x * 0.087394305));
+    return x + x * x * (-0.4999999 + x * (0.33333948 + x * (-0.25001782 + x * (0.19962151 + x * p))));
+}
+
+fn log_f32(x: f32) -> f32 {
+    let bits = normalised_bits(x);
+    let n = i32(bits - 0x3F3504F3u) >> 23u;
+    let m = bitcast<f32>(bits - u32(n << 23u));
+    return log_or_special(x, f32(n) * 0.6931472 + log1p_near_zero(m - 1.0));
+}
+
+fn result_1(shifted: f32, factor: f32) -> f32 {
+    return shifted - factor;  // softmax_passes.py:93
+}
+
+fn shift_1(row_peak: f32) -> f32 {
+    return finite(row_peak);  // softmax_passes.py:52
+}
+
+fn inverse_1(total: f32) -> f32 {
+    return select(ff_divide(1.0, total), 0.0, total == 0.0);  // softmax_passes.py:57
+}
+
+fn logarithm(state_0: f32, state_1: f32) -> f32 {
+    return state_0 + log_f32(state_1);  // softmax.py:95
+}
+
+fn log_or_special_1(x: f32, logarithm_1: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    let special = select(select(ff_from_bits(0x7FC00000u), x, bits == 0x7F800000u), -ff_from_bits(0x7F800000u), (bits & 0x7FFFFFFFu) == 0u);
+    return select(special, logarithm_1, bits - 1u < 0x7F7FFFFFu);
+}
+
+fn log_f32_1(x: f32) -> f32 {
+    let bits = normalised_bits(x);
+    let n = i32(bits - 0x3F3504F3u) >> 23u;
+    let m = bitcast<f32>(bits - u32(n << 23u));
+    return log_or_special_1(x, f32(n) * 0.6931472 + log1p_near_zero(m - 1.0));
+}
+
+fn logarithm_1(state_0: f32, state_1: f32) -> f32 {
+    return state_0 + log_f32_1(state_1);  // softmax.py:95
+}
+
 struct softmax_f32_Params {
     blocks: i32,
     x_extent_0: i32,
@@ -69,7 +141,7 @@ var<workgroup> softmax_f32_slots: array<f32, 256>;
 var<workgroup> softmax_f32_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -82,9 +154,9 @@ fn softmax_f32(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_f32_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 16; k++) {  // softmax.py:27
+    let cols = softmax_f32_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:101
         let col = tid + k * 256;
         if col < cols {
             x_held[k] = softmax_f32_x[row * softmax_f32_params.x_extent_1 + col];
@@ -93,13 +165,13 @@ fn softmax_f32(
     for (var k = 0; k < 16; k++) {
         let col = tid + k * 256;
         if col < cols {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, softmax_f32_x[row * softmax_f32_params.x_extent_1 + col]);  // softmax.py:28
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, softmax_f32_x[row * softmax_f32_params.x_extent_1 + col]);  // softmax_passes.py:102
     }
-    softmax_f32_slots[tid] = peak;  // softmax.py:29
+    softmax_f32_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_f32_slots[tid];
@@ -112,46 +184,47 @@ fn softmax_f32(
         softmax_f32_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_f32_partials[0];
+    var total = softmax_f32_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_f32_partials[k]);
+        total = maximum(total, softmax_f32_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 16; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:105
         let col = tid + k * 256;
         if col < cols {
-            total += ff_exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += ff_exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += ff_exp(softmax_f32_x[row * softmax_f32_params.x_extent_1 + col] - row_peak);  // softmax.py:32
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += ff_exp(softmax_f32_x[row * softmax_f32_params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
     }
-    softmax_f32_slots[tid] = total;  // softmax.py:33
+    softmax_f32_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_f32_slots[tid];
+        var total_2 = softmax_f32_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_f32_slots[slot];
+                total_2 += softmax_f32_slots[slot];
             }
         }
-        softmax_f32_partials[tid] = total_1;
+        softmax_f32_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_f32_partials[0];
+    var total_2 = softmax_f32_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_f32_partials[k];
+        total_2 += softmax_f32_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 16; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:108
         let col = tid + k * 256;
         if col < cols {
-            softmax_f32_out[row * softmax_f32_params.out_extent_1 + col] = ff_exp(x_held[k] - row_peak) * scale;  // softmax.py:35
+            softmax_f32_out[row * softmax_f32_params.out_extent_1 + col] = result(x_held[k] - row_peak, factor);  // softmax_passes.py:109
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        softmax_f32_out[row * softmax_f32_params.out_extent_1 + col] = ff_exp(softmax_f32_x[row * softmax_f32_params.x_extent_1 + col] - row_peak) * scale;  // softmax.py:35
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        softmax_f32_out[row * softmax_f32_params.out_extent_1 + col] = result(softmax_f32_x[row * softmax_f32_params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
     }
 }
 
@@ -174,7 +247,7 @@ var<workgroup> softmax_f32_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -187,9 +260,9 @@ fn softmax_f32_wide_rows(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_f32_wide_rows_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 4; k++) {  // softmax.py:27
+    let cols = softmax_f32_wide_rows_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:101
         let col = tid * 4 + k * 1024;
         if col < cols {
             let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];
@@ -202,24 +275,24 @@ fn softmax_f32_wide_rows(
     for (var k = 0; k < 4; k++) {
         let col = tid * 4 + k * 1024;
         if col < cols {
-            let x_0 = x_held[k * 4];  // softmax.py:28
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
             let x_1 = x_held[k * 4 + 1];
             let x_2 = x_held[k * 4 + 2];
             let x_3 = x_held[k * 4 + 3];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
         }
     }
-    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:27
-        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax.py:28
-        peak = maximum(peak, x_run.x);
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
         peak = maximum(peak, x_run.y);
         peak = maximum(peak, x_run.z);
         peak = maximum(peak, x_run.w);
     }
-    softmax_f32_wide_rows_slots[tid] = peak;  // softmax.py:29
+    softmax_f32_wide_rows_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_f32_wide_rows_slots[tid];
@@ -232,69 +305,70 @@ fn softmax_f32_wide_rows(
         softmax_f32_wide_rows_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_f32_wide_rows_partials[0];
+    var total = softmax_f32_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_f32_wide_rows_partials[k]);
+        total = maximum(total, softmax_f32_wide_rows_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 4; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:105
         let col = tid * 4 + k * 1024;
         if col < cols {
-            let x_0 = x_held[k * 4];  // softmax.py:32
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
             let x_1 = x_held[k * 4 + 1];
             let x_2 = x_held[k * 4 + 2];
             let x_3 = x_held[k * 4 + 3];
-            total += ff_exp(x_0 - row_peak);
-            total += ff_exp(x_1 - row_peak);
-            total += ff_exp(x_2 - row_peak);
-            total += ff_exp(x_3 - row_peak);
+            total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += ff_exp(x_1 - row_peak);
+            total_1 += ff_exp(x_2 - row_peak);
+            total_1 += ff_exp(x_3 - row_peak);
         }
     }
-    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:31
-        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax.py:32
-        total += ff_exp(x_run.x - row_peak);
-        total += ff_exp(x_run.y - row_peak);
-        total += ff_exp(x_run.z - row_peak);
-        total += ff_exp(x_run.w - row_peak);
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        total_1 += ff_exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += ff_exp(x_run.y - row_peak);
+        total_1 += ff_exp(x_run.z - row_peak);
+        total_1 += ff_exp(x_run.w - row_peak);
     }
-    softmax_f32_wide_rows_slots[tid] = total;  // softmax.py:33
+    softmax_f32_wide_rows_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_f32_wide_rows_slots[tid];
+        var total_2 = softmax_f32_wide_rows_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_f32_wide_rows_slots[slot];
+                total_2 += softmax_f32_wide_rows_slots[slot];
             }
         }
-        softmax_f32_wide_rows_partials[tid] = total_1;
+        softmax_f32_wide_rows_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_f32_wide_rows_partials[0];
+    var total_2 = softmax_f32_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_f32_wide_rows_partials[k];
+        total_2 += softmax_f32_wide_rows_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 4; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:108
         let col = tid * 4 + k * 1024;
         if col < cols {
-            let x_0 = x_held[k * 4];  // softmax.py:35
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
             let x_1 = x_held[k * 4 + 1];
-            softmax_f32_wide_rows_out[(row * softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(
-                ff_exp(x_0 - row_peak) * scale,
-                ff_exp(x_1 - row_peak) * scale,
-                ff_exp(x_held[k * 4 + 2] - row_peak) * scale,
-                ff_exp(x_held[k * 4 + 3] - row_peak) * scale
+            softmax_f32_wide_rows_out[(row * softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+                result(x_0 - row_peak, factor),
+                result(x_1 - row_peak, factor),
+                result(x_held[k * 4 + 2] - row_peak, factor),
+                result(x_held[k * 4 + 3] - row_peak, factor)
             );
         }
     }
-    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax.py:34
-        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax.py:35
-        softmax_f32_wide_rows_out[(row * softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(
-            ff_exp(x_run.x - row_peak) * scale,
-            ff_exp(x_run.y - row_peak) * scale,
-            ff_exp(x_run.z - row_peak) * scale,
-            ff_exp(x_run.w - row_peak) * scale
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        let x_run = softmax_f32_wide_rows_x[(row * softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        softmax_f32_wide_rows_out[(row * softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+            result(x_run.x - row_peak, factor),
+            result(x_run.y - row_peak, factor),
+            result(x_run.z - row_peak, factor),
+            result(x_run.w - row_peak, factor)
         );
     }
 }
@@ -317,7 +391,7 @@ var<workgroup> softmax_f16_slots: array<f32, 256>;
 var<workgroup> softmax_f16_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f16(
     @builtin(local_invocation_index) local_index: u32,
@@ -330,9 +404,9 @@ fn softmax_f16(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_f16_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 16; k++) {  // softmax.py:27
+    let cols = softmax_f16_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:101
         let col = tid + k * 256;
         if col < cols {
             x_held[k] = unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x;
@@ -341,13 +415,13 @@ fn softmax_f16(
     for (var k = 0; k < 16; k++) {
         let col = tid + k * 256;
         if col < cols {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x);  // softmax.py:28
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x);  // softmax_passes.py:102
     }
-    softmax_f16_slots[tid] = peak;  // softmax.py:29
+    softmax_f16_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_f16_slots[tid];
@@ -360,53 +434,54 @@ fn softmax_f16(
         softmax_f16_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_f16_partials[0];
+    var total = softmax_f16_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_f16_partials[k]);
+        total = maximum(total, softmax_f16_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 16; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:105
         let col = tid + k * 256;
         if col < cols {
-            total += ff_exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += ff_exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += ff_exp(unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x - row_peak);  // softmax.py:32
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += ff_exp(unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x - row_peak);  // softmax_passes.py:106
     }
-    softmax_f16_slots[tid] = total;  // softmax.py:33
+    softmax_f16_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_f16_slots[tid];
+        var total_2 = softmax_f16_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_f16_slots[slot];
+                total_2 += softmax_f16_slots[slot];
             }
         }
-        softmax_f16_partials[tid] = total_1;
+        softmax_f16_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_f16_partials[0];
+    var total_2 = softmax_f16_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_f16_partials[k];
+        total_2 += softmax_f16_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 16; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:108
         let col = tid + k * 256;
         if col < cols {
-            let at = row * softmax_f16_params.out_extent_1 + col;  // softmax.py:35
-            let shift = u32((at & 1) * 16);
-            let bits = encode_f16_f32(ff_exp(x_held[k] - row_peak) * scale) << shift;
-            atomicAnd(&softmax_f16_out[at >> 1u], ~(0xFFFFu << shift));
+            let at = row * softmax_f16_params.out_extent_1 + col;  // softmax_passes.py:109
+            let shift_1 = u32((at & 1) * 16);
+            let bits = encode_f16_f32(result(x_held[k] - row_peak, factor)) << shift_1;
+            atomicAnd(&softmax_f16_out[at >> 1u], ~(0xFFFFu << shift_1));
             atomicOr(&softmax_f16_out[at >> 1u], bits);
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        let at = row * softmax_f16_params.out_extent_1 + col;  // softmax.py:35
-        let shift = u32((at & 1) * 16);
-        let bits = encode_f16_f32(ff_exp(unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x - row_peak) * scale) << shift;
-        atomicAnd(&softmax_f16_out[at >> 1u], ~(0xFFFFu << shift));
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        let at = row * softmax_f16_params.out_extent_1 + col;  // softmax_passes.py:109
+        let shift_1 = u32((at & 1) * 16);
+        let bits = encode_f16_f32(result(unpack2x16float(softmax_f16_x[(row * softmax_f16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_f16_params.x_extent_1 + col) & 1) * 16)).x - row_peak, factor)) << shift_1;
+        atomicAnd(&softmax_f16_out[at >> 1u], ~(0xFFFFu << shift_1));
         atomicOr(&softmax_f16_out[at >> 1u], bits);
     }
 }
@@ -430,7 +505,7 @@ var<workgroup> softmax_f16_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -443,9 +518,9 @@ fn softmax_f16_wide_rows(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_f16_wide_rows_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 2; k++) {  // softmax.py:27
+    let cols = softmax_f16_wide_rows_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:101
         let col = tid * 8 + k * 2048;
         if col < cols {
             let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];
@@ -470,7 +545,7 @@ fn softmax_f16_wide_rows(
     for (var k = 0; k < 2; k++) {
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:28
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -478,7 +553,7 @@ fn softmax_f16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -488,8 +563,8 @@ fn softmax_f16_wide_rows(
             peak = maximum(peak, x_7);
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:28
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = unpack2x16float(x_run.x).x;
         let x_1 = unpack2x16float(x_run.x >> 16u).x;
         let x_2 = unpack2x16float(x_run.y).x;
@@ -498,7 +573,7 @@ fn softmax_f16_wide_rows(
         let x_5 = unpack2x16float(x_run.z >> 16u).x;
         let x_6 = unpack2x16float(x_run.w).x;
         let x_7 = unpack2x16float(x_run.w >> 16u).x;
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -507,7 +582,7 @@ fn softmax_f16_wide_rows(
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    softmax_f16_wide_rows_slots[tid] = peak;  // softmax.py:29
+    softmax_f16_wide_rows_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_f16_wide_rows_slots[tid];
@@ -520,15 +595,16 @@ fn softmax_f16_wide_rows(
         softmax_f16_wide_rows_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_f16_wide_rows_partials[0];
+    var total = softmax_f16_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_f16_wide_rows_partials[k]);
+        total = maximum(total, softmax_f16_wide_rows_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 2; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:105
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:32
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -536,18 +612,18 @@ fn softmax_f16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            total += ff_exp(x_0 - row_peak);
-            total += ff_exp(x_1 - row_peak);
-            total += ff_exp(x_2 - row_peak);
-            total += ff_exp(x_3 - row_peak);
-            total += ff_exp(x_4 - row_peak);
-            total += ff_exp(x_5 - row_peak);
-            total += ff_exp(x_6 - row_peak);
-            total += ff_exp(x_7 - row_peak);
+            total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += ff_exp(x_1 - row_peak);
+            total_1 += ff_exp(x_2 - row_peak);
+            total_1 += ff_exp(x_3 - row_peak);
+            total_1 += ff_exp(x_4 - row_peak);
+            total_1 += ff_exp(x_5 - row_peak);
+            total_1 += ff_exp(x_6 - row_peak);
+            total_1 += ff_exp(x_7 - row_peak);
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:32
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = unpack2x16float(x_run.x).x;
         let x_1 = unpack2x16float(x_run.x >> 16u).x;
         let x_2 = unpack2x16float(x_run.y).x;
@@ -556,37 +632,37 @@ fn softmax_f16_wide_rows(
         let x_5 = unpack2x16float(x_run.z >> 16u).x;
         let x_6 = unpack2x16float(x_run.w).x;
         let x_7 = unpack2x16float(x_run.w >> 16u).x;
-        total += ff_exp(x_0 - row_peak);
-        total += ff_exp(x_1 - row_peak);
-        total += ff_exp(x_2 - row_peak);
-        total += ff_exp(x_3 - row_peak);
-        total += ff_exp(x_4 - row_peak);
-        total += ff_exp(x_5 - row_peak);
-        total += ff_exp(x_6 - row_peak);
-        total += ff_exp(x_7 - row_peak);
+        total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += ff_exp(x_1 - row_peak);
+        total_1 += ff_exp(x_2 - row_peak);
+        total_1 += ff_exp(x_3 - row_peak);
+        total_1 += ff_exp(x_4 - row_peak);
+        total_1 += ff_exp(x_5 - row_peak);
+        total_1 += ff_exp(x_6 - row_peak);
+        total_1 += ff_exp(x_7 - row_peak);
     }
-    softmax_f16_wide_rows_slots[tid] = total;  // softmax.py:33
+    softmax_f16_wide_rows_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_f16_wide_rows_slots[tid];
+        var total_2 = softmax_f16_wide_rows_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_f16_wide_rows_slots[slot];
+                total_2 += softmax_f16_wide_rows_slots[slot];
             }
         }
-        softmax_f16_wide_rows_partials[tid] = total_1;
+        softmax_f16_wide_rows_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_f16_wide_rows_partials[0];
+    var total_2 = softmax_f16_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_f16_wide_rows_partials[k];
+        total_2 += softmax_f16_wide_rows_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 2; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:108
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:35
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -594,19 +670,18 @@ fn softmax_f16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            let out_0 = ff_exp(x_0 - row_peak) * scale;
-            let out_1 = ff_exp(x_1 - row_peak) * scale;
-            let out_2 = ff_exp(x_2 - row_peak) * scale;
+            let out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            let out_1 = result(x_1 - row_peak, factor);
             softmax_f16_wide_rows_out[(row * softmax_f16_wide_rows_params.out_extent_1 + col) >> 3u] = vec4<u32>(
                 (encode_f16_f32(out_0) | (encode_f16_f32(out_1) << 16u)),
-                (encode_f16_f32(out_2) | (encode_f16_f32(ff_exp(x_3 - row_peak) * scale) << 16u)),
-                (encode_f16_f32(ff_exp(x_4 - row_peak) * scale) | (encode_f16_f32(ff_exp(x_5 - row_peak) * scale) << 16u)),
-                encode_f16_f32(ff_exp(x_6 - row_peak) * scale) | (encode_f16_f32(ff_exp(x_7 - row_peak) * scale) << 16u)
+                (encode_f16_f32(result(x_2 - row_peak, factor)) | (encode_f16_f32(result(x_3 - row_peak, factor)) << 16u)),
+                (encode_f16_f32(result(x_4 - row_peak, factor)) | (encode_f16_f32(result(x_5 - row_peak, factor)) << 16u)),
+                encode_f16_f32(result(x_6 - row_peak, factor)) | (encode_f16_f32(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:35
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        let x_run = softmax_f16_wide_rows_x[(row * softmax_f16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = unpack2x16float(x_run.x).x;
         let x_1 = unpack2x16float(x_run.x >> 16u).x;
         let x_2 = unpack2x16float(x_run.y).x;
@@ -615,14 +690,13 @@ fn softmax_f16_wide_rows(
         let x_5 = unpack2x16float(x_run.z >> 16u).x;
         let x_6 = unpack2x16float(x_run.w).x;
         let x_7 = unpack2x16float(x_run.w >> 16u).x;
-        let out_0 = ff_exp(x_0 - row_peak) * scale;
-        let out_1 = ff_exp(x_1 - row_peak) * scale;
-        let out_2 = ff_exp(x_2 - row_peak) * scale;
+        let out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        let out_1 = result(x_1 - row_peak, factor);
         softmax_f16_wide_rows_out[(row * softmax_f16_wide_rows_params.out_extent_1 + col) >> 3u] = vec4<u32>(
             (encode_f16_f32(out_0) | (encode_f16_f32(out_1) << 16u)),
-            (encode_f16_f32(out_2) | (encode_f16_f32(ff_exp(x_3 - row_peak) * scale) << 16u)),
-            (encode_f16_f32(ff_exp(x_4 - row_peak) * scale) | (encode_f16_f32(ff_exp(x_5 - row_peak) * scale) << 16u)),
-            encode_f16_f32(ff_exp(x_6 - row_peak) * scale) | (encode_f16_f32(ff_exp(x_7 - row_peak) * scale) << 16u)
+            (encode_f16_f32(result(x_2 - row_peak, factor)) | (encode_f16_f32(result(x_3 - row_peak, factor)) << 16u)),
+            (encode_f16_f32(result(x_4 - row_peak, factor)) | (encode_f16_f32(result(x_5 - row_peak, factor)) << 16u)),
+            encode_f16_f32(result(x_6 - row_peak, factor)) | (encode_f16_f32(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -645,7 +719,7 @@ var<workgroup> softmax_bf16_slots: array<f32, 256>;
 var<workgroup> softmax_bf16_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_bf16(
     @builtin(local_invocation_index) local_index: u32,
@@ -658,9 +732,9 @@ fn softmax_bf16(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_bf16_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 16; k++) {  // softmax.py:27
+    let cols = softmax_bf16_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:101
         let col = tid + k * 256;
         if col < cols {
             x_held[k] = decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16));
@@ -669,13 +743,13 @@ fn softmax_bf16(
     for (var k = 0; k < 16; k++) {
         let col = tid + k * 256;
         if col < cols {
-            peak = maximum(peak, x_held[k]);  // softmax.py:28
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:27
-        peak = maximum(peak, decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)));  // softmax.py:28
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)));  // softmax_passes.py:102
     }
-    softmax_bf16_slots[tid] = peak;  // softmax.py:29
+    softmax_bf16_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_bf16_slots[tid];
@@ -688,53 +762,54 @@ fn softmax_bf16(
         softmax_bf16_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_bf16_partials[0];
+    var total = softmax_bf16_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_bf16_partials[k]);
+        total = maximum(total, softmax_bf16_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 16; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:105
         let col = tid + k * 256;
         if col < cols {
-            total += ff_exp(x_held[k] - row_peak);  // softmax.py:32
+            total_1 += ff_exp(x_held[k] - row_peak);  // softmax_passes.py:106
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:31
-        total += ff_exp(decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)) - row_peak);  // softmax.py:32
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += ff_exp(decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)) - row_peak);  // softmax_passes.py:106
     }
-    softmax_bf16_slots[tid] = total;  // softmax.py:33
+    softmax_bf16_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_bf16_slots[tid];
+        var total_2 = softmax_bf16_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_bf16_slots[slot];
+                total_2 += softmax_bf16_slots[slot];
             }
         }
-        softmax_bf16_partials[tid] = total_1;
+        softmax_bf16_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_bf16_partials[0];
+    var total_2 = softmax_bf16_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_bf16_partials[k];
+        total_2 += softmax_bf16_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 16; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:108
         let col = tid + k * 256;
         if col < cols {
-            let at = row * softmax_bf16_params.out_extent_1 + col;  // softmax.py:35
-            let shift = u32((at & 1) * 16);
-            let bits = encode_bf16_f32(ff_exp(x_held[k] - row_peak) * scale) << shift;
-            atomicAnd(&softmax_bf16_out[at >> 1u], ~(0xFFFFu << shift));
+            let at = row * softmax_bf16_params.out_extent_1 + col;  // softmax_passes.py:109
+            let shift_1 = u32((at & 1) * 16);
+            let bits = encode_bf16_f32(result(x_held[k] - row_peak, factor)) << shift_1;
+            atomicAnd(&softmax_bf16_out[at >> 1u], ~(0xFFFFu << shift_1));
             atomicOr(&softmax_bf16_out[at >> 1u], bits);
         }
     }
-    for (var col = tid + 4096; col < cols; col += 256) {  // softmax.py:34
-        let at = row * softmax_bf16_params.out_extent_1 + col;  // softmax.py:35
-        let shift = u32((at & 1) * 16);
-        let bits = encode_bf16_f32(ff_exp(decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)) - row_peak) * scale) << shift;
-        atomicAnd(&softmax_bf16_out[at >> 1u], ~(0xFFFFu << shift));
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        let at = row * softmax_bf16_params.out_extent_1 + col;  // softmax_passes.py:109
+        let shift_1 = u32((at & 1) * 16);
+        let bits = encode_bf16_f32(result(decode_bf16_f32(softmax_bf16_x[(row * softmax_bf16_params.x_extent_1 + col) >> 1u] >> u32(((row * softmax_bf16_params.x_extent_1 + col) & 1) * 16)) - row_peak, factor)) << shift_1;
+        atomicAnd(&softmax_bf16_out[at >> 1u], ~(0xFFFFu << shift_1));
         atomicOr(&softmax_bf16_out[at >> 1u], bits);
     }
 }
@@ -758,7 +833,7 @@ var<workgroup> softmax_bf16_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:22
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_bf16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -771,9 +846,9 @@ fn softmax_bf16_wide_rows(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_bf16_wide_rows_params.x_extent_1;  // softmax.py:25
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:26
-    for (var k = 0; k < 2; k++) {  // softmax.py:27
+    let cols = softmax_bf16_wide_rows_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:101
         let col = tid * 8 + k * 2048;
         if col < cols {
             let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];
@@ -798,7 +873,7 @@ fn softmax_bf16_wide_rows(
     for (var k = 0; k < 2; k++) {
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:28
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -806,7 +881,7 @@ fn softmax_bf16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            peak = maximum(peak, x_0);
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
             peak = maximum(peak, x_1);
             peak = maximum(peak, x_2);
             peak = maximum(peak, x_3);
@@ -816,8 +891,8 @@ fn softmax_bf16_wide_rows(
             peak = maximum(peak, x_7);
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:27
-        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:28
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:101
+        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = decode_bf16_f32(x_run.x);
         let x_1 = decode_bf16_f32(x_run.x >> 16u);
         let x_2 = decode_bf16_f32(x_run.y);
@@ -826,7 +901,7 @@ fn softmax_bf16_wide_rows(
         let x_5 = decode_bf16_f32(x_run.z >> 16u);
         let x_6 = decode_bf16_f32(x_run.w);
         let x_7 = decode_bf16_f32(x_run.w >> 16u);
-        peak = maximum(peak, x_0);
+        peak = maximum(peak, x_0);  // softmax_passes.py:102
         peak = maximum(peak, x_1);
         peak = maximum(peak, x_2);
         peak = maximum(peak, x_3);
@@ -835,7 +910,7 @@ fn softmax_bf16_wide_rows(
         peak = maximum(peak, x_6);
         peak = maximum(peak, x_7);
     }
-    softmax_bf16_wide_rows_slots[tid] = peak;  // softmax.py:29
+    softmax_bf16_wide_rows_slots[tid] = peak;  // softmax_passes.py:103
     workgroupBarrier();
     if tid < 8 {
         var total = softmax_bf16_wide_rows_slots[tid];
@@ -848,15 +923,16 @@ fn softmax_bf16_wide_rows(
         softmax_bf16_wide_rows_partials[tid] = total;
     }
     workgroupBarrier();
-    var row_peak = softmax_bf16_wide_rows_partials[0];
+    var total = softmax_bf16_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_bf16_wide_rows_partials[k]);
+        total = maximum(total, softmax_bf16_wide_rows_partials[k]);
     }
-    var total = 0.0;  // softmax.py:30
-    for (var k = 0; k < 2; k++) {  // softmax.py:31
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:105
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:32
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -864,18 +940,18 @@ fn softmax_bf16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            total += ff_exp(x_0 - row_peak);
-            total += ff_exp(x_1 - row_peak);
-            total += ff_exp(x_2 - row_peak);
-            total += ff_exp(x_3 - row_peak);
-            total += ff_exp(x_4 - row_peak);
-            total += ff_exp(x_5 - row_peak);
-            total += ff_exp(x_6 - row_peak);
-            total += ff_exp(x_7 - row_peak);
+            total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += ff_exp(x_1 - row_peak);
+            total_1 += ff_exp(x_2 - row_peak);
+            total_1 += ff_exp(x_3 - row_peak);
+            total_1 += ff_exp(x_4 - row_peak);
+            total_1 += ff_exp(x_5 - row_peak);
+            total_1 += ff_exp(x_6 - row_peak);
+            total_1 += ff_exp(x_7 - row_peak);
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:31
-        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:32
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:105
+        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = decode_bf16_f32(x_run.x);
         let x_1 = decode_bf16_f32(x_run.x >> 16u);
         let x_2 = decode_bf16_f32(x_run.y);
@@ -884,37 +960,37 @@ fn softmax_bf16_wide_rows(
         let x_5 = decode_bf16_f32(x_run.z >> 16u);
         let x_6 = decode_bf16_f32(x_run.w);
         let x_7 = decode_bf16_f32(x_run.w >> 16u);
-        total += ff_exp(x_0 - row_peak);
-        total += ff_exp(x_1 - row_peak);
-        total += ff_exp(x_2 - row_peak);
-        total += ff_exp(x_3 - row_peak);
-        total += ff_exp(x_4 - row_peak);
-        total += ff_exp(x_5 - row_peak);
-        total += ff_exp(x_6 - row_peak);
-        total += ff_exp(x_7 - row_peak);
+        total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+        total_1 += ff_exp(x_1 - row_peak);
+        total_1 += ff_exp(x_2 - row_peak);
+        total_1 += ff_exp(x_3 - row_peak);
+        total_1 += ff_exp(x_4 - row_peak);
+        total_1 += ff_exp(x_5 - row_peak);
+        total_1 += ff_exp(x_6 - row_peak);
+        total_1 += ff_exp(x_7 - row_peak);
     }
-    softmax_bf16_wide_rows_slots[tid] = total;  // softmax.py:33
+    softmax_bf16_wide_rows_slots[tid] = total_1;  // softmax_passes.py:107
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_bf16_wide_rows_slots[tid];
+        var total_2 = softmax_bf16_wide_rows_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_bf16_wide_rows_slots[slot];
+                total_2 += softmax_bf16_wide_rows_slots[slot];
             }
         }
-        softmax_bf16_wide_rows_partials[tid] = total_1;
+        softmax_bf16_wide_rows_partials[tid] = total_2;
     }
     workgroupBarrier();
-    var total_1 = softmax_bf16_wide_rows_partials[0];
+    var total_2 = softmax_bf16_wide_rows_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_bf16_wide_rows_partials[k];
+        total_2 += softmax_bf16_wide_rows_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    for (var k = 0; k < 2; k++) {  // softmax.py:34
+    let factor = inverse(total_2);
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:108
         let col = tid * 8 + k * 2048;
         if col < cols {
-            let x_0 = x_held[k * 8];  // softmax.py:35
+            let x_0 = x_held[k * 8];  // softmax_passes.py:22
             let x_1 = x_held[k * 8 + 1];
             let x_2 = x_held[k * 8 + 2];
             let x_3 = x_held[k * 8 + 3];
@@ -922,19 +998,18 @@ fn softmax_bf16_wide_rows(
             let x_5 = x_held[k * 8 + 5];
             let x_6 = x_held[k * 8 + 6];
             let x_7 = x_held[k * 8 + 7];
-            let out_0 = ff_exp(x_0 - row_peak) * scale;
-            let out_1 = ff_exp(x_1 - row_peak) * scale;
-            let out_2 = ff_exp(x_2 - row_peak) * scale;
+            let out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+            let out_1 = result(x_1 - row_peak, factor);
             softmax_bf16_wide_rows_out[(row * softmax_bf16_wide_rows_params.out_extent_1 + col) >> 3u] = vec4<u32>(
                 (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-                (encode_bf16_f32(out_2) | (encode_bf16_f32(ff_exp(x_3 - row_peak) * scale) << 16u)),
-                (encode_bf16_f32(ff_exp(x_4 - row_peak) * scale) | (encode_bf16_f32(ff_exp(x_5 - row_peak) * scale) << 16u)),
-                encode_bf16_f32(ff_exp(x_6 - row_peak) * scale) | (encode_bf16_f32(ff_exp(x_7 - row_peak) * scale) << 16u)
+                (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+                (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+                encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
             );
         }
     }
-    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax.py:34
-        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax.py:35
+    for (var col = tid * 8 + 4096; col < cols; col += 2048) {  // softmax_passes.py:108
+        let x_run = softmax_bf16_wide_rows_x[(row * softmax_bf16_wide_rows_params.x_extent_1 + col) >> 3u];  // softmax_passes.py:22
         let x_0 = decode_bf16_f32(x_run.x);
         let x_1 = decode_bf16_f32(x_run.x >> 16u);
         let x_2 = decode_bf16_f32(x_run.y);
@@ -943,14 +1018,13 @@ fn softmax_bf16_wide_rows(
         let x_5 = decode_bf16_f32(x_run.z >> 16u);
         let x_6 = decode_bf16_f32(x_run.w);
         let x_7 = decode_bf16_f32(x_run.w >> 16u);
-        let out_0 = ff_exp(x_0 - row_peak) * scale;
-        let out_1 = ff_exp(x_1 - row_peak) * scale;
-        let out_2 = ff_exp(x_2 - row_peak) * scale;
+        let out_0 = result(x_0 - row_peak, factor);  // softmax_passes.py:109
+        let out_1 = result(x_1 - row_peak, factor);
         softmax_bf16_wide_rows_out[(row * softmax_bf16_wide_rows_params.out_extent_1 + col) >> 3u] = vec4<u32>(
             (encode_bf16_f32(out_0) | (encode_bf16_f32(out_1) << 16u)),
-            (encode_bf16_f32(out_2) | (encode_bf16_f32(ff_exp(x_3 - row_peak) * scale) << 16u)),
-            (encode_bf16_f32(ff_exp(x_4 - row_peak) * scale) | (encode_bf16_f32(ff_exp(x_5 - row_peak) * scale) << 16u)),
-            encode_bf16_f32(ff_exp(x_6 - row_peak) * scale) | (encode_bf16_f32(ff_exp(x_7 - row_peak) * scale) << 16u)
+            (encode_bf16_f32(result(x_2 - row_peak, factor)) | (encode_bf16_f32(result(x_3 - row_peak, factor)) << 16u)),
+            (encode_bf16_f32(result(x_4 - row_peak, factor)) | (encode_bf16_f32(result(x_5 - row_peak, factor)) << 16u)),
+            encode_bf16_f32(result(x_6 - row_peak, factor)) | (encode_bf16_f32(result(x_7 - row_peak, factor)) << 16u)
         );
     }
 }
@@ -972,8 +1046,8 @@ struct softmax_long_f32_Params {
 var<workgroup> softmax_long_f32_slots: array<f32, 256>;
 var<workgroup> softmax_long_f32_partials: array<f32, 8>;
 
-// The softmax of rows too long for registers, reading each only twice. Launch a block for each.
-// From softmax.py:52
+// The softmax of each row. Launch a block for each.
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_long_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -985,49 +1059,67 @@ fn softmax_long_f32(
         return;
     }
     let tid = i32(local_index);
-    let cols = softmax_long_f32_params.x_extent_1;  // softmax.py:55
-    var peak = -ff_from_bits(0x7F800000u);  // softmax.py:58
-    var total = 0.0;  // softmax.py:59
-    let spare = min(tid, softmax_long_f32_params.x_extent_1 - 1);  // softmax.py:42
-    for (var start = 0; start < cols; start += 2048) {  // softmax.py:60
-        let first = start + tid;  // softmax.py:61
-        let value = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, first, first < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, first < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col = first + 256;  // softmax.py:45
-        let value_1 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col, col < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, col < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_1 = first + 512;  // softmax.py:45
-        let value_2 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_1, col_1 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, col_1 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_2 = first + 768;  // softmax.py:45
-        let value_3 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_2, col_2 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, col_2 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_3 = first + 1024;  // softmax.py:45
-        let value_4 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_3, col_3 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, col_3 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_4 = first + 1280;  // softmax.py:45
-        let value_5 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_4, col_4 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, col_4 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_5 = first + 1536;  // softmax.py:45
-        let value_6 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_5, col_5 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, col_5 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_6 = first + 1792;  // softmax.py:45
-        let value_7 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare, col_6, col_6 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, col_6 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax.py:62
-        let shift = select(0.0, new_peak, new_peak > -ff_from_bits(0x7F800000u));  // softmax.py:64
-        total *= ff_exp(peak - shift);  // softmax.py:65
-        total += ff_exp(chunk_0 - shift);  // softmax.py:67
-        total += ff_exp(chunk_1 - shift);
-        total += ff_exp(chunk_2 - shift);
-        total += ff_exp(chunk_3 - shift);
-        total += ff_exp(chunk_4 - shift);
-        total += ff_exp(chunk_5 - shift);
-        total += ff_exp(chunk_6 - shift);
-        total += ff_exp(chunk_7 - shift);
-        peak = new_peak;  // softmax.py:68
+    let cols = softmax_long_f32_params.x_extent_1;  // softmax_passes.py:114
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:74
+    var total = 0.0;  // softmax_passes.py:75
+    let end = softmax_long_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare = min(tid, end - 1);  // softmax_passes.py:34
+    for (var start = 0; start < softmax_long_f32_params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare, run, run < end);  // softmax_passes.py:39
+        let value = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare, run_1, run_1 < end);  // softmax_passes.py:39
+        let value_1 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare, run_2, run_2 < end);  // softmax_passes.py:39
+        let value_2 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare, run_3, run_3 < end);  // softmax_passes.py:39
+        let value_3 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare, run_4, run_4 < end);  // softmax_passes.py:39
+        let value_4 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare, run_5, run_5 < end);  // softmax_passes.py:39
+        let value_5 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare, run_6, run_6 < end);  // softmax_passes.py:39
+        let value_6 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare, run_7, run_7 < end);  // softmax_passes.py:39
+        let value_7 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end);  // softmax_passes.py:40
+        let new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        let shift_1 = finite(new_peak);  // softmax_passes.py:81
+        let decay = ff_exp(peak - shift_1);  // softmax_passes.py:82
+        total *= decay;  // softmax_passes.py:84
+        let term = ff_exp(chunk_0 - shift_1);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        let term_1 = ff_exp(chunk_1 - shift_1);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        let term_2 = ff_exp(chunk_2 - shift_1);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        let term_3 = ff_exp(chunk_3 - shift_1);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        let term_4 = ff_exp(chunk_4 - shift_1);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        let term_5 = ff_exp(chunk_5 - shift_1);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        let term_6 = ff_exp(chunk_6 - shift_1);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        let term_7 = ff_exp(chunk_7 - shift_1);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        peak = new_peak;  // softmax_passes.py:85
     }
-    softmax_long_f32_slots[tid] = peak;  // softmax.py:69
+    softmax_long_f32_slots[tid] = peak;  // softmax_passes.py:86
     workgroupBarrier();
     if tid < 8 {
         var total_1 = softmax_long_f32_slots[tid];
@@ -1040,77 +1132,1882 @@ fn softmax_long_f32(
         softmax_long_f32_partials[tid] = total_1;
     }
     workgroupBarrier();
-    var row_peak = softmax_long_f32_partials[0];
+    var total_1 = softmax_long_f32_partials[0];
     for (var k = 1; k < 8; k++) {
-        row_peak = maximum(row_peak, softmax_long_f32_partials[k]);
+        total_1 = maximum(total_1, softmax_long_f32_partials[k]);
     }
-    softmax_long_f32_slots[tid] = total * ff_exp(peak - row_peak);  // softmax.py:70
+    let row_peak = shift(total_1);
+    let decay = ff_exp(peak - row_peak);  // softmax_passes.py:87
+    let total_2 = total * decay;  // softmax_passes.py:88
+    softmax_long_f32_slots[tid] = total_2;  // softmax_passes.py:116
     workgroupBarrier();
     if tid < 8 {
-        var total_1 = softmax_long_f32_slots[tid];
+        var total_3 = softmax_long_f32_slots[tid];
         for (var k = 1; k < 32; k++) {
             let slot = tid + k * 8;
             if slot < 256 {
-                total_1 += softmax_long_f32_slots[slot];
+                total_3 += softmax_long_f32_slots[slot];
             }
         }
-        softmax_long_f32_partials[tid] = total_1;
+        softmax_long_f32_partials[tid] = total_3;
     }
     workgroupBarrier();
-    var total_1 = softmax_long_f32_partials[0];
+    var total_3 = softmax_long_f32_partials[0];
     for (var k = 1; k < 8; k++) {
-        total_1 += softmax_long_f32_partials[k];
+        total_3 += softmax_long_f32_partials[k];
     }
-    let scale = ff_divide(1.0, total_1);
-    let spare_1 = min(tid, softmax_long_f32_params.x_extent_1 - 1);  // softmax.py:42
-    for (var start = ((cols - 1) >> 11u) * 2048; start > -1; start -= 2048) {  // softmax.py:72
-        let first = start + tid;  // softmax.py:73
-        let value = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, first, first < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, first < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col = first + 256;  // softmax.py:45
-        let value_1 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col, col < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, col < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_1 = first + 512;  // softmax.py:45
-        let value_2 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_1, col_1 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, col_1 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_2 = first + 768;  // softmax.py:45
-        let value_3 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_2, col_2 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, col_2 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_3 = first + 1024;  // softmax.py:45
-        let value_4 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_3, col_3 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, col_3 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_4 = first + 1280;  // softmax.py:45
-        let value_5 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_4, col_4 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, col_4 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_5 = first + 1536;  // softmax.py:45
-        let value_6 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_5, col_5 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, col_5 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        let col_6 = first + 1792;  // softmax.py:45
-        let value_7 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + select(spare_1, col_6, col_6 < softmax_long_f32_params.x_extent_1)];  // softmax.py:46
-        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, col_6 < softmax_long_f32_params.x_extent_1);  // softmax.py:47
-        if first < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + first] = ff_exp(chunk_0 - row_peak) * scale;  // softmax.py:77
+    let factor = inverse(total_3);
+    let end_1 = softmax_long_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (var start = ((cols - 1) >> 11u) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:118
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare_1, run, run < end_1);  // softmax_passes.py:39
+        let value = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end_1);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare_1, run_1, run_1 < end_1);  // softmax_passes.py:39
+        let value_1 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end_1);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare_1, run_2, run_2 < end_1);  // softmax_passes.py:39
+        let value_2 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end_1);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare_1, run_3, run_3 < end_1);  // softmax_passes.py:39
+        let value_3 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end_1);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare_1, run_4, run_4 < end_1);  // softmax_passes.py:39
+        let value_4 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end_1);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare_1, run_5, run_5 < end_1);  // softmax_passes.py:39
+        let value_5 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end_1);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare_1, run_6, run_6 < end_1);  // softmax_passes.py:39
+        let value_6 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end_1);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare_1, run_7, run_7 < end_1);  // softmax_passes.py:39
+        let value_7 = softmax_long_f32_x[row * softmax_long_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end_1);  // softmax_passes.py:40
+        if run < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run] = result(chunk_0 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col] = ff_exp(chunk_1 - row_peak) * scale;  // softmax.py:77
+        if run_1 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_1] = result(chunk_1 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_1 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_1] = ff_exp(chunk_2 - row_peak) * scale;  // softmax.py:77
+        if run_2 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_2] = result(chunk_2 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_2 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_2] = ff_exp(chunk_3 - row_peak) * scale;  // softmax.py:77
+        if run_3 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_3] = result(chunk_3 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_3 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_3] = ff_exp(chunk_4 - row_peak) * scale;  // softmax.py:77
+        if run_4 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_4] = result(chunk_4 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_4 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_4] = ff_exp(chunk_5 - row_peak) * scale;  // softmax.py:77
+        if run_5 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_5] = result(chunk_5 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_5 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_5] = ff_exp(chunk_6 - row_peak) * scale;  // softmax.py:77
+        if run_6 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_6] = result(chunk_6 - row_peak, factor);  // softmax_passes.py:123
         }
-        if col_6 < cols {  // softmax.py:76
-            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + col_6] = ff_exp(chunk_7 - row_peak) * scale;  // softmax.py:77
+        if run_7 < cols {  // softmax_passes.py:122
+            softmax_long_f32_out[row * softmax_long_f32_params.out_extent_1 + run_7] = result(chunk_7 - row_peak, factor);  // softmax_passes.py:123
         }
+    }
+}
+
+struct log_softmax_f32_Params {
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    out_extent_0: i32,
+    out_extent_1: i32,
+    padding: u32,
+    padding_1: u32,
+    padding_2: u32,
+}
+
+@group(0) @binding(0) var<storage, read> log_softmax_f32_x: array<f32>;
+@group(0) @binding(1) var<storage, read_write> log_softmax_f32_out: array<f32>;
+@group(0) @binding(2) var<uniform> log_softmax_f32_params: log_softmax_f32_Params;
+var<workgroup> log_softmax_f32_slots: array<f32, 256>;
+var<workgroup> log_softmax_f32_partials: array<f32, 8>;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// From softmax.py:36
+@compute @workgroup_size(256)
+fn log_softmax_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var x_held: array<f32, 16>;
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= log_softmax_f32_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    let cols = log_softmax_f32_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:101
+        let col = tid + k * 256;
+        if col < cols {
+            x_held[k] = log_softmax_f32_x[row * log_softmax_f32_params.x_extent_1 + col];
+        }
+    }
+    for (var k = 0; k < 16; k++) {
+        let col = tid + k * 256;
+        if col < cols {
+            peak = maximum(peak, x_held[k]);  // softmax_passes.py:102
+        }
+    }
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, log_softmax_f32_x[row * log_softmax_f32_params.x_extent_1 + col]);  // softmax_passes.py:102
+    }
+    log_softmax_f32_slots[tid] = peak;  // softmax_passes.py:103
+    workgroupBarrier();
+    if tid < 8 {
+        var total = log_softmax_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total = maximum(total, log_softmax_f32_slots[slot]);
+            }
+        }
+        log_softmax_f32_partials[tid] = total;
+    }
+    workgroupBarrier();
+    var total = log_softmax_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total = maximum(total, log_softmax_f32_partials[k]);
+    }
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:105
+        let col = tid + k * 256;
+        if col < cols {
+            total_1 += ff_exp(x_held[k] - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += ff_exp(log_softmax_f32_x[row * log_softmax_f32_params.x_extent_1 + col] - row_peak);  // softmax_passes.py:106
+    }
+    log_softmax_f32_slots[tid] = total_1;  // softmax_passes.py:107
+    workgroupBarrier();
+    if tid < 8 {
+        var total_2 = log_softmax_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_2 += log_softmax_f32_slots[slot];
+            }
+        }
+        log_softmax_f32_partials[tid] = total_2;
+    }
+    workgroupBarrier();
+    var total_2 = log_softmax_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_2 += log_softmax_f32_partials[k];
+    }
+    let factor = log_f32(total_2);
+    for (var k = 0; k < 16; k++) {  // softmax_passes.py:108
+        let col = tid + k * 256;
+        if col < cols {
+            log_softmax_f32_out[row * log_softmax_f32_params.out_extent_1 + col] = result_1(x_held[k] - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (var col = tid + 4096; col < cols; col += 256) {  // softmax_passes.py:108
+        log_softmax_f32_out[row * log_softmax_f32_params.out_extent_1 + col] = result_1(log_softmax_f32_x[row * log_softmax_f32_params.x_extent_1 + col] - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+struct log_softmax_f32_wide_rows_Params {
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    out_extent_0: i32,
+    out_extent_1: i32,
+    padding: u32,
+    padding_1: u32,
+    padding_2: u32,
+}
+
+@group(0) @binding(0) var<storage, read> log_softmax_f32_wide_rows_x: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read_write> log_softmax_f32_wide_rows_out: array<vec4<f32>>;
+@group(0) @binding(2) var<uniform> log_softmax_f32_wide_rows_params: log_softmax_f32_wide_rows_Params;
+var<workgroup> log_softmax_f32_wide_rows_slots: array<f32, 256>;
+var<workgroup> log_softmax_f32_wide_rows_partials: array<f32, 8>;
+
+// The logarithm of the softmax of each row. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:36
+@compute @workgroup_size(256)
+fn log_softmax_f32_wide_rows(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var x_held: array<f32, 16>;
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= log_softmax_f32_wide_rows_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    let cols = log_softmax_f32_wide_rows_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:101
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_run = log_softmax_f32_wide_rows_x[(row * log_softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+        }
+    }
+    for (var k = 0; k < 4; k++) {
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            peak = maximum(peak, x_0);  // softmax_passes.py:102
+            peak = maximum(peak, x_1);
+            peak = maximum(peak, x_2);
+            peak = maximum(peak, x_3);
+        }
+    }
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:101
+        let x_run = log_softmax_f32_wide_rows_x[(row * log_softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        peak = maximum(peak, x_run.x);  // softmax_passes.py:102
+        peak = maximum(peak, x_run.y);
+        peak = maximum(peak, x_run.z);
+        peak = maximum(peak, x_run.w);
+    }
+    log_softmax_f32_wide_rows_slots[tid] = peak;  // softmax_passes.py:103
+    workgroupBarrier();
+    if tid < 8 {
+        var total = log_softmax_f32_wide_rows_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total = maximum(total, log_softmax_f32_wide_rows_slots[slot]);
+            }
+        }
+        log_softmax_f32_wide_rows_partials[tid] = total;
+    }
+    workgroupBarrier();
+    var total = log_softmax_f32_wide_rows_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total = maximum(total, log_softmax_f32_wide_rows_partials[k]);
+    }
+    let row_peak = shift(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:105
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            total_1 += ff_exp(x_0 - row_peak);  // softmax_passes.py:106
+            total_1 += ff_exp(x_1 - row_peak);
+            total_1 += ff_exp(x_2 - row_peak);
+            total_1 += ff_exp(x_3 - row_peak);
+        }
+    }
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:105
+        let x_run = log_softmax_f32_wide_rows_x[(row * log_softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        total_1 += ff_exp(x_run.x - row_peak);  // softmax_passes.py:106
+        total_1 += ff_exp(x_run.y - row_peak);
+        total_1 += ff_exp(x_run.z - row_peak);
+        total_1 += ff_exp(x_run.w - row_peak);
+    }
+    log_softmax_f32_wide_rows_slots[tid] = total_1;  // softmax_passes.py:107
+    workgroupBarrier();
+    if tid < 8 {
+        var total_2 = log_softmax_f32_wide_rows_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_2 += log_softmax_f32_wide_rows_slots[slot];
+            }
+        }
+        log_softmax_f32_wide_rows_partials[tid] = total_2;
+    }
+    workgroupBarrier();
+    var total_2 = log_softmax_f32_wide_rows_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_2 += log_softmax_f32_wide_rows_partials[k];
+    }
+    let factor = log_f32(total_2);
+    for (var k = 0; k < 4; k++) {  // softmax_passes.py:108
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            log_softmax_f32_wide_rows_out[(row * log_softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+                result_1(x_0 - row_peak, factor),
+                result_1(x_1 - row_peak, factor),
+                result_1(x_held[k * 4 + 2] - row_peak, factor),
+                result_1(x_held[k * 4 + 3] - row_peak, factor)
+            );
+        }
+    }
+    for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // softmax_passes.py:108
+        let x_run = log_softmax_f32_wide_rows_x[(row * log_softmax_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        log_softmax_f32_wide_rows_out[(row * log_softmax_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+            result_1(x_run.x - row_peak, factor),
+            result_1(x_run.y - row_peak, factor),
+            result_1(x_run.z - row_peak, factor),
+            result_1(x_run.w - row_peak, factor)
+        );
+    }
+}
+
+struct softmax_scaled_masked_f32_Params {
+    scale: f32,
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    mask_extent_0: i32,
+    mask_extent_1: i32,
+    out_extent_0: i32,
+    out_extent_1: i32,
+}
+
+@group(0) @binding(0) var<storage, read> softmax_scaled_masked_f32_x: array<f32>;
+@group(0) @binding(1) var<storage, read> softmax_scaled_masked_f32_mask: array<f32>;
+@group(0) @binding(2) var<storage, read_write> softmax_scaled_masked_f32_out: array<f32>;
+@group(0) @binding(3) var<uniform> softmax_scaled_masked_f32_params: softmax_scaled_masked_f32_Params;
+var<workgroup> softmax_scaled_masked_f32_slots: array<f32, 256>;
+var<workgroup> softmax_scaled_masked_f32_partials: array<f32, 8>;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:42
+@compute @workgroup_size(256)
+fn softmax_scaled_masked_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var x_held: array<f32, 8>;
+    var mask_held: array<f32, 8>;
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= softmax_scaled_masked_f32_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    let cols = softmax_scaled_masked_f32_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 8; k++) {  // softmax_passes.py:101
+        let col = tid + k * 256;
+        if col < cols {
+            x_held[k] = softmax_scaled_masked_f32_x[row * softmax_scaled_masked_f32_params.x_extent_1 + col];
+            mask_held[k] = softmax_scaled_masked_f32_mask[row * softmax_scaled_masked_f32_params.mask_extent_1 + col];
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        let col = tid + k * 256;
+        if col < cols {
+            peak = maximum(peak, fma(x_held[k], softmax_scaled_masked_f32_params.scale, mask_held[k]));  // softmax_passes.py:102
+        }
+    }
+    for (var col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:101
+        peak = maximum(peak, fma(softmax_scaled_masked_f32_x[row * softmax_scaled_masked_f32_params.x_extent_1 + col], softmax_scaled_masked_f32_params.scale, softmax_scaled_masked_f32_mask[row * softmax_scaled_masked_f32_params.mask_extent_1 + col]));  // softmax_passes.py:102
+    }
+    softmax_scaled_masked_f32_slots[tid] = peak;  // softmax_passes.py:103
+    workgroupBarrier();
+    if tid < 8 {
+        var total = softmax_scaled_masked_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total = maximum(total, softmax_scaled_masked_f32_slots[slot]);
+            }
+        }
+        softmax_scaled_masked_f32_partials[tid] = total;
+    }
+    workgroupBarrier();
+    var total = softmax_scaled_masked_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total = maximum(total, softmax_scaled_masked_f32_partials[k]);
+    }
+    let row_peak = shift_1(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 8; k++) {  // softmax_passes.py:105
+        let col = tid + k * 256;
+        if col < cols {
+            total_1 += ff_exp(fma(x_held[k], softmax_scaled_masked_f32_params.scale, mask_held[k]) - row_peak);  // softmax_passes.py:106
+        }
+    }
+    for (var col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:105
+        total_1 += ff_exp(fma(softmax_scaled_masked_f32_x[row * softmax_scaled_masked_f32_params.x_extent_1 + col], softmax_scaled_masked_f32_params.scale, softmax_scaled_masked_f32_mask[row * softmax_scaled_masked_f32_params.mask_extent_1 + col]) - row_peak);  // softmax_passes.py:106
+    }
+    softmax_scaled_masked_f32_slots[tid] = total_1;  // softmax_passes.py:107
+    workgroupBarrier();
+    if tid < 8 {
+        var total_2 = softmax_scaled_masked_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_2 += softmax_scaled_masked_f32_slots[slot];
+            }
+        }
+        softmax_scaled_masked_f32_partials[tid] = total_2;
+    }
+    workgroupBarrier();
+    var total_2 = softmax_scaled_masked_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_2 += softmax_scaled_masked_f32_partials[k];
+    }
+    let factor = inverse_1(total_2);
+    for (var k = 0; k < 8; k++) {  // softmax_passes.py:108
+        let col = tid + k * 256;
+        if col < cols {
+            softmax_scaled_masked_f32_out[row * softmax_scaled_masked_f32_params.out_extent_1 + col] = result(fma(x_held[k], softmax_scaled_masked_f32_params.scale, mask_held[k]) - row_peak, factor);  // softmax_passes.py:109
+        }
+    }
+    for (var col = tid + 2048; col < cols; col += 256) {  // softmax_passes.py:108
+        softmax_scaled_masked_f32_out[row * softmax_scaled_masked_f32_params.out_extent_1 + col] = result(fma(softmax_scaled_masked_f32_x[row * softmax_scaled_masked_f32_params.x_extent_1 + col], softmax_scaled_masked_f32_params.scale, softmax_scaled_masked_f32_mask[row * softmax_scaled_masked_f32_params.mask_extent_1 + col]) - row_peak, factor);  // softmax_passes.py:109
+    }
+}
+
+struct softmax_scaled_masked_f32_wide_rows_Params {
+    scale: f32,
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    mask_extent_0: i32,
+    mask_extent_1: i32,
+    out_extent_0: i32,
+    out_extent_1: i32,
+}
+
+@group(0) @binding(0) var<storage, read> softmax_scaled_masked_f32_wide_rows_x: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read> softmax_scaled_masked_f32_wide_rows_mask: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> softmax_scaled_masked_f32_wide_rows_out: array<vec4<f32>>;
+@group(0) @binding(3) var<uniform> softmax_scaled_masked_f32_wide_rows_params: softmax_scaled_masked_f32_wide_rows_Params;
+var<workgroup> softmax_scaled_masked_f32_wide_rows_slots: array<f32, 256>;
+var<workgroup> softmax_scaled_masked_f32_wide_rows_partials: array<f32, 8>;
+
+// The softmax of each row of `x * scale + mask`. Launch a block for each.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From softmax.py:42
+@compute @workgroup_size(256)
+fn softmax_scaled_masked_f32_wide_rows(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var x_held: array<f32, 8>;
+    var mask_held: array<f32, 8>;
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= softmax_scaled_masked_f32_wide_rows_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    let cols = softmax_scaled_masked_f32_wide_rows_params.x_extent_1;  // softmax_passes.py:99
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:100
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:101
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_run = softmax_scaled_masked_f32_wide_rows_x[(row * softmax_scaled_masked_f32_wide_rows_params.x_extent_1 + col) >> 2u];
+            x_held[k * 4] = x_run.x;
+            x_held[k * 4 + 1] = x_run.y;
+            x_held[k * 4 + 2] = x_run.z;
+            x_held[k * 4 + 3] = x_run.w;
+            let mask_run = softmax_scaled_masked_f32_wide_rows_mask[(row * softmax_scaled_masked_f32_wide_rows_params.mask_extent_1 + col) >> 2u];
+            mask_held[k * 4] = mask_run.x;
+            mask_held[k * 4 + 1] = mask_run.y;
+            mask_held[k * 4 + 2] = mask_run.z;
+            mask_held[k * 4 + 3] = mask_run.w;
+        }
+    }
+    for (var k = 0; k < 2; k++) {
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let mask_0 = mask_held[k * 4];
+            let mask_1 = mask_held[k * 4 + 1];
+            let mask_2 = mask_held[k * 4 + 2];
+            let mask_3 = mask_held[k * 4 + 3];
+            peak = maximum(peak, fma(x_0, softmax_scaled_masked_f32_wide_rows_params.scale, mask_0));  // softmax_passes.py:102
+            peak = maximum(peak, fma(x_1, softmax_scaled_masked_f32_wide_rows_params.scale, mask_1));
+            peak = maximum(peak, fma(x_2, softmax_scaled_masked_f32_wide_rows_params.scale, mask_2));
+            peak = maximum(peak, fma(x_3, softmax_scaled_masked_f32_wide_rows_params.scale, mask_3));
+        }
+    }
+    for (var col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:101
+        let x_run = softmax_scaled_masked_f32_wide_rows_x[(row * softmax_scaled_masked_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        let mask_run = softmax_scaled_masked_f32_wide_rows_mask[(row * softmax_scaled_masked_f32_wide_rows_params.mask_extent_1 + col) >> 2u];
+        peak = maximum(peak, fma(x_run.x, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.x));  // softmax_passes.py:102
+        peak = maximum(peak, fma(x_run.y, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.y));
+        peak = maximum(peak, fma(x_run.z, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.z));
+        peak = maximum(peak, fma(x_run.w, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.w));
+    }
+    softmax_scaled_masked_f32_wide_rows_slots[tid] = peak;  // softmax_passes.py:103
+    workgroupBarrier();
+    if tid < 8 {
+        var total = softmax_scaled_masked_f32_wide_rows_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total = maximum(total, softmax_scaled_masked_f32_wide_rows_slots[slot]);
+            }
+        }
+        softmax_scaled_masked_f32_wide_rows_partials[tid] = total;
+    }
+    workgroupBarrier();
+    var total = softmax_scaled_masked_f32_wide_rows_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total = maximum(total, softmax_scaled_masked_f32_wide_rows_partials[k]);
+    }
+    let row_peak = shift_1(total);
+    var total_1 = 0.0;  // softmax_passes.py:104
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:105
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let mask_0 = mask_held[k * 4];
+            let mask_1 = mask_held[k * 4 + 1];
+            let mask_2 = mask_held[k * 4 + 2];
+            let mask_3 = mask_held[k * 4 + 3];
+            total_1 += ff_exp(fma(x_0, softmax_scaled_masked_f32_wide_rows_params.scale, mask_0) - row_peak);  // softmax_passes.py:106
+            total_1 += ff_exp(fma(x_1, softmax_scaled_masked_f32_wide_rows_params.scale, mask_1) - row_peak);
+            total_1 += ff_exp(fma(x_2, softmax_scaled_masked_f32_wide_rows_params.scale, mask_2) - row_peak);
+            total_1 += ff_exp(fma(x_3, softmax_scaled_masked_f32_wide_rows_params.scale, mask_3) - row_peak);
+        }
+    }
+    for (var col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:105
+        let x_run = softmax_scaled_masked_f32_wide_rows_x[(row * softmax_scaled_masked_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        let mask_run = softmax_scaled_masked_f32_wide_rows_mask[(row * softmax_scaled_masked_f32_wide_rows_params.mask_extent_1 + col) >> 2u];
+        total_1 += ff_exp(fma(x_run.x, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.x) - row_peak);  // softmax_passes.py:106
+        total_1 += ff_exp(fma(x_run.y, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.y) - row_peak);
+        total_1 += ff_exp(fma(x_run.z, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.z) - row_peak);
+        total_1 += ff_exp(fma(x_run.w, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.w) - row_peak);
+    }
+    softmax_scaled_masked_f32_wide_rows_slots[tid] = total_1;  // softmax_passes.py:107
+    workgroupBarrier();
+    if tid < 8 {
+        var total_2 = softmax_scaled_masked_f32_wide_rows_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_2 += softmax_scaled_masked_f32_wide_rows_slots[slot];
+            }
+        }
+        softmax_scaled_masked_f32_wide_rows_partials[tid] = total_2;
+    }
+    workgroupBarrier();
+    var total_2 = softmax_scaled_masked_f32_wide_rows_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_2 += softmax_scaled_masked_f32_wide_rows_partials[k];
+    }
+    let factor = inverse_1(total_2);
+    for (var k = 0; k < 2; k++) {  // softmax_passes.py:108
+        let col = tid * 4 + k * 1024;
+        if col < cols {
+            let x_0 = x_held[k * 4];  // softmax_passes.py:22
+            let x_1 = x_held[k * 4 + 1];
+            let x_2 = x_held[k * 4 + 2];
+            let x_3 = x_held[k * 4 + 3];
+            let mask_0 = mask_held[k * 4];
+            let mask_1 = mask_held[k * 4 + 1];
+            let mask_2 = mask_held[k * 4 + 2];
+            let mask_3 = mask_held[k * 4 + 3];
+            softmax_scaled_masked_f32_wide_rows_out[(row * softmax_scaled_masked_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+                result(fma(x_0, softmax_scaled_masked_f32_wide_rows_params.scale, mask_0) - row_peak, factor),
+                result(fma(x_1, softmax_scaled_masked_f32_wide_rows_params.scale, mask_1) - row_peak, factor),
+                result(fma(x_2, softmax_scaled_masked_f32_wide_rows_params.scale, mask_2) - row_peak, factor),
+                result(fma(x_3, softmax_scaled_masked_f32_wide_rows_params.scale, mask_3) - row_peak, factor)
+            );
+        }
+    }
+    for (var col = tid * 4 + 2048; col < cols; col += 1024) {  // softmax_passes.py:108
+        let x_run = softmax_scaled_masked_f32_wide_rows_x[(row * softmax_scaled_masked_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // softmax_passes.py:22
+        let mask_run = softmax_scaled_masked_f32_wide_rows_mask[(row * softmax_scaled_masked_f32_wide_rows_params.mask_extent_1 + col) >> 2u];
+        softmax_scaled_masked_f32_wide_rows_out[(row * softmax_scaled_masked_f32_wide_rows_params.out_extent_1 + col) >> 2u] = vec4<f32>(  // softmax_passes.py:109
+            result(fma(x_run.x, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.x) - row_peak, factor),
+            result(fma(x_run.y, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.y) - row_peak, factor),
+            result(fma(x_run.z, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.z) - row_peak, factor),
+            result(fma(x_run.w, softmax_scaled_masked_f32_wide_rows_params.scale, mask_run.w) - row_peak, factor)
+        );
+    }
+}
+
+struct softmax_backward_f32_Params {
+    blocks: i32,
+    dy_extent_0: i32,
+    dy_extent_1: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    dx_extent_0: i32,
+    dx_extent_1: i32,
+    padding: u32,
+}
+
+@group(0) @binding(0) var<storage, read> softmax_backward_f32_dy: array<f32>;
+@group(0) @binding(1) var<storage, read> softmax_backward_f32_x: array<f32>;
+@group(0) @binding(2) var<storage, read_write> softmax_backward_f32_dx: array<f32>;
+@group(0) @binding(3) var<uniform> softmax_backward_f32_params: softmax_backward_f32_Params;
+var<workgroup> softmax_backward_f32_slots: array<f32, 256>;
+var<workgroup> softmax_backward_f32_partials: array<f32, 8>;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+@compute @workgroup_size(256)
+fn softmax_backward_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= softmax_backward_f32_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:74
+    var total = 0.0;  // softmax_passes.py:75
+    var weighted = 0.0;  // softmax_passes.py:76
+    let end = softmax_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare = min(tid, end - 1);  // softmax_passes.py:34
+    let end_1 = softmax_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (var start = 0; start < softmax_backward_f32_params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare, run, run < end);  // softmax_passes.py:39
+        let value = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare, run_1, run_1 < end);  // softmax_passes.py:39
+        let value_1 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare, run_2, run_2 < end);  // softmax_passes.py:39
+        let value_2 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare, run_3, run_3 < end);  // softmax_passes.py:39
+        let value_3 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare, run_4, run_4 < end);  // softmax_passes.py:39
+        let value_4 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare, run_5, run_5 < end);  // softmax_passes.py:39
+        let value_5 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare, run_6, run_6 < end);  // softmax_passes.py:39
+        let value_6 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare, run_7, run_7 < end);  // softmax_passes.py:39
+        let value_7 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end);  // softmax_passes.py:40
+        let col_8 = select(spare_1, run, run < end_1);  // softmax_passes.py:39
+        let value_8 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_1);  // softmax_passes.py:40
+        let col_9 = select(spare_1, run_1, run_1 < end_1);  // softmax_passes.py:39
+        let value_9 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_1);  // softmax_passes.py:40
+        let col_10 = select(spare_1, run_2, run_2 < end_1);  // softmax_passes.py:39
+        let value_10 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_1);  // softmax_passes.py:40
+        let col_11 = select(spare_1, run_3, run_3 < end_1);  // softmax_passes.py:39
+        let value_11 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_1);  // softmax_passes.py:40
+        let col_12 = select(spare_1, run_4, run_4 < end_1);  // softmax_passes.py:39
+        let value_12 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_1);  // softmax_passes.py:40
+        let col_13 = select(spare_1, run_5, run_5 < end_1);  // softmax_passes.py:39
+        let value_13 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_1);  // softmax_passes.py:40
+        let col_14 = select(spare_1, run_6, run_6 < end_1);  // softmax_passes.py:39
+        let value_14 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_1);  // softmax_passes.py:40
+        let col_15 = select(spare_1, run_7, run_7 < end_1);  // softmax_passes.py:39
+        let value_15 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_1);  // softmax_passes.py:40
+        let new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        let shift_2 = finite(new_peak);  // softmax_passes.py:81
+        let decay = ff_exp(peak - shift_2);  // softmax_passes.py:82
+        let carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        let term = ff_exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        let term_1 = ff_exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        let term_2 = ff_exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        let term_3 = ff_exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        let term_4 = ff_exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        let term_5 = ff_exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        let term_6 = ff_exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        let term_7 = ff_exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    softmax_backward_f32_slots[tid] = peak;  // softmax_passes.py:86
+    workgroupBarrier();
+    if tid < 8 {
+        var total_1 = softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_1 = maximum(total_1, softmax_backward_f32_slots[slot]);
+            }
+        }
+        softmax_backward_f32_partials[tid] = total_1;
+    }
+    workgroupBarrier();
+    var total_1 = softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_1 = maximum(total_1, softmax_backward_f32_partials[k]);
+    }
+    let row_peak = shift(total_1);
+    let decay = ff_exp(peak - row_peak);  // softmax_passes.py:87
+    let total_2 = total * decay;  // softmax_passes.py:88
+    let weighted_1 = weighted * decay;
+    softmax_backward_f32_slots[tid] = total_2;  // softmax_passes.py:163
+    workgroupBarrier();
+    if tid < 8 {
+        var total_3 = softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_3 += softmax_backward_f32_slots[slot];
+            }
+        }
+        softmax_backward_f32_partials[tid] = total_3;
+    }
+    workgroupBarrier();
+    var total_3 = softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_3 += softmax_backward_f32_partials[k];
+    }
+    softmax_backward_f32_slots[tid] = weighted_1;
+    workgroupBarrier();
+    if tid < 8 {
+        var total_4 = softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_4 += softmax_backward_f32_slots[slot];
+            }
+        }
+        softmax_backward_f32_partials[tid] = total_4;
+    }
+    workgroupBarrier();
+    var weighted_2 = softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        weighted_2 += softmax_backward_f32_partials[k];
+    }
+    let inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    let sums_2 = weighted_2 * inverse_2;  // softmax_passes.py:165
+    let end_2 = softmax_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    let end_3 = softmax_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (var start = ((softmax_backward_f32_params.x_extent_1 - 1) >> 11u) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare_2, run, run < end_2);  // softmax_passes.py:39
+        let value = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end_2);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare_2, run_1, run_1 < end_2);  // softmax_passes.py:39
+        let value_1 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end_2);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare_2, run_2, run_2 < end_2);  // softmax_passes.py:39
+        let value_2 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end_2);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare_2, run_3, run_3 < end_2);  // softmax_passes.py:39
+        let value_3 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end_2);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare_2, run_4, run_4 < end_2);  // softmax_passes.py:39
+        let value_4 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end_2);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare_2, run_5, run_5 < end_2);  // softmax_passes.py:39
+        let value_5 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end_2);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare_2, run_6, run_6 < end_2);  // softmax_passes.py:39
+        let value_6 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end_2);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare_2, run_7, run_7 < end_2);  // softmax_passes.py:39
+        let value_7 = softmax_backward_f32_x[row * softmax_backward_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end_2);  // softmax_passes.py:40
+        let col_8 = select(spare_3, run, run < end_3);  // softmax_passes.py:39
+        let value_8 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_3);  // softmax_passes.py:40
+        let col_9 = select(spare_3, run_1, run_1 < end_3);  // softmax_passes.py:39
+        let value_9 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_3);  // softmax_passes.py:40
+        let col_10 = select(spare_3, run_2, run_2 < end_3);  // softmax_passes.py:39
+        let value_10 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_3);  // softmax_passes.py:40
+        let col_11 = select(spare_3, run_3, run_3 < end_3);  // softmax_passes.py:39
+        let value_11 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_3);  // softmax_passes.py:40
+        let col_12 = select(spare_3, run_4, run_4 < end_3);  // softmax_passes.py:39
+        let value_12 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_3);  // softmax_passes.py:40
+        let col_13 = select(spare_3, run_5, run_5 < end_3);  // softmax_passes.py:39
+        let value_13 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_3);  // softmax_passes.py:40
+        let col_14 = select(spare_3, run_6, run_6 < end_3);  // softmax_passes.py:39
+        let value_14 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_3);  // softmax_passes.py:40
+        let col_15 = select(spare_3, run_7, run_7 < end_3);  // softmax_passes.py:39
+        let value_15 = softmax_backward_f32_dy[row * softmax_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_3);  // softmax_passes.py:40
+        if run < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run] = term * inverse_2 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_1 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_1] = term * inverse_2 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_2 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_2] = term * inverse_2 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_3 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_3] = term * inverse_2 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_4 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_4] = term * inverse_2 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_5 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_5] = term * inverse_2 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_6 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_6] = term * inverse_2 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_7 < softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            softmax_backward_f32_dx[row * softmax_backward_f32_params.dx_extent_1 + run_7] = term * inverse_2 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+struct log_softmax_backward_f32_Params {
+    blocks: i32,
+    dy_extent_0: i32,
+    dy_extent_1: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    dx_extent_0: i32,
+    dx_extent_1: i32,
+    padding: u32,
+}
+
+@group(0) @binding(0) var<storage, read> log_softmax_backward_f32_dy: array<f32>;
+@group(0) @binding(1) var<storage, read> log_softmax_backward_f32_x: array<f32>;
+@group(0) @binding(2) var<storage, read_write> log_softmax_backward_f32_dx: array<f32>;
+@group(0) @binding(3) var<uniform> log_softmax_backward_f32_params: log_softmax_backward_f32_Params;
+var<workgroup> log_softmax_backward_f32_slots: array<f32, 256>;
+var<workgroup> log_softmax_backward_f32_partials: array<f32, 8>;
+
+// The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
+// From softmax.py:50
+@compute @workgroup_size(256)
+fn log_softmax_backward_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= log_softmax_backward_f32_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:74
+    var total = 0.0;  // softmax_passes.py:75
+    var weighted = 0.0;  // softmax_passes.py:76
+    let end = log_softmax_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare = min(tid, end - 1);  // softmax_passes.py:34
+    let end_1 = log_softmax_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (var start = 0; start < log_softmax_backward_f32_params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare, run, run < end);  // softmax_passes.py:39
+        let value = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare, run_1, run_1 < end);  // softmax_passes.py:39
+        let value_1 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare, run_2, run_2 < end);  // softmax_passes.py:39
+        let value_2 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare, run_3, run_3 < end);  // softmax_passes.py:39
+        let value_3 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare, run_4, run_4 < end);  // softmax_passes.py:39
+        let value_4 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare, run_5, run_5 < end);  // softmax_passes.py:39
+        let value_5 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare, run_6, run_6 < end);  // softmax_passes.py:39
+        let value_6 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare, run_7, run_7 < end);  // softmax_passes.py:39
+        let value_7 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end);  // softmax_passes.py:40
+        let col_8 = select(spare_1, run, run < end_1);  // softmax_passes.py:39
+        let value_8 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_1);  // softmax_passes.py:40
+        let col_9 = select(spare_1, run_1, run_1 < end_1);  // softmax_passes.py:39
+        let value_9 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_1);  // softmax_passes.py:40
+        let col_10 = select(spare_1, run_2, run_2 < end_1);  // softmax_passes.py:39
+        let value_10 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_1);  // softmax_passes.py:40
+        let col_11 = select(spare_1, run_3, run_3 < end_1);  // softmax_passes.py:39
+        let value_11 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_1);  // softmax_passes.py:40
+        let col_12 = select(spare_1, run_4, run_4 < end_1);  // softmax_passes.py:39
+        let value_12 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_1);  // softmax_passes.py:40
+        let col_13 = select(spare_1, run_5, run_5 < end_1);  // softmax_passes.py:39
+        let value_13 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_1);  // softmax_passes.py:40
+        let col_14 = select(spare_1, run_6, run_6 < end_1);  // softmax_passes.py:39
+        let value_14 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_1);  // softmax_passes.py:40
+        let col_15 = select(spare_1, run_7, run_7 < end_1);  // softmax_passes.py:39
+        let value_15 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_1);  // softmax_passes.py:40
+        let new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        let shift_2 = finite(new_peak);  // softmax_passes.py:81
+        let decay = ff_exp(peak - shift_2);  // softmax_passes.py:82
+        let carried = weighted;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        let term = ff_exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + chunk_0_1;  // softmax_passes.py:67
+        let term_1 = ff_exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += chunk_1_1;  // softmax_passes.py:67
+        let term_2 = ff_exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += chunk_2_1;  // softmax_passes.py:67
+        let term_3 = ff_exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += chunk_3_1;  // softmax_passes.py:67
+        let term_4 = ff_exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += chunk_4_1;  // softmax_passes.py:67
+        let term_5 = ff_exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += chunk_5_1;  // softmax_passes.py:67
+        let term_6 = ff_exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += chunk_6_1;  // softmax_passes.py:67
+        let term_7 = ff_exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    log_softmax_backward_f32_slots[tid] = peak;  // softmax_passes.py:86
+    workgroupBarrier();
+    if tid < 8 {
+        var total_1 = log_softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_1 = maximum(total_1, log_softmax_backward_f32_slots[slot]);
+            }
+        }
+        log_softmax_backward_f32_partials[tid] = total_1;
+    }
+    workgroupBarrier();
+    var total_1 = log_softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_1 = maximum(total_1, log_softmax_backward_f32_partials[k]);
+    }
+    let row_peak = shift(total_1);
+    let decay = ff_exp(peak - row_peak);  // softmax_passes.py:87
+    let total_2 = total * decay;  // softmax_passes.py:88
+    log_softmax_backward_f32_slots[tid] = total_2;  // softmax_passes.py:163
+    workgroupBarrier();
+    if tid < 8 {
+        var total_3 = log_softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_3 += log_softmax_backward_f32_slots[slot];
+            }
+        }
+        log_softmax_backward_f32_partials[tid] = total_3;
+    }
+    workgroupBarrier();
+    var total_3 = log_softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_3 += log_softmax_backward_f32_partials[k];
+    }
+    log_softmax_backward_f32_slots[tid] = weighted;
+    workgroupBarrier();
+    if tid < 8 {
+        var total_4 = log_softmax_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_4 += log_softmax_backward_f32_slots[slot];
+            }
+        }
+        log_softmax_backward_f32_partials[tid] = total_4;
+    }
+    workgroupBarrier();
+    var weighted_1 = log_softmax_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        weighted_1 += log_softmax_backward_f32_partials[k];
+    }
+    let inverse_2 = inverse(total_3);  // softmax_passes.py:164
+    let sums_2 = weighted_1 * inverse_2;  // softmax_passes.py:165
+    let end_2 = log_softmax_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    let end_3 = log_softmax_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (var start = ((log_softmax_backward_f32_params.x_extent_1 - 1) >> 11u) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare_2, run, run < end_2);  // softmax_passes.py:39
+        let value = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col];  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end_2);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare_2, run_1, run_1 < end_2);  // softmax_passes.py:39
+        let value_1 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_1];  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end_2);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare_2, run_2, run_2 < end_2);  // softmax_passes.py:39
+        let value_2 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_2];  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end_2);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare_2, run_3, run_3 < end_2);  // softmax_passes.py:39
+        let value_3 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_3];  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end_2);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare_2, run_4, run_4 < end_2);  // softmax_passes.py:39
+        let value_4 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_4];  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end_2);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare_2, run_5, run_5 < end_2);  // softmax_passes.py:39
+        let value_5 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_5];  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end_2);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare_2, run_6, run_6 < end_2);  // softmax_passes.py:39
+        let value_6 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_6];  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end_2);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare_2, run_7, run_7 < end_2);  // softmax_passes.py:39
+        let value_7 = log_softmax_backward_f32_x[row * log_softmax_backward_f32_params.x_extent_1 + col_7];  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end_2);  // softmax_passes.py:40
+        let col_8 = select(spare_3, run, run < end_3);  // softmax_passes.py:39
+        let value_8 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_3);  // softmax_passes.py:40
+        let col_9 = select(spare_3, run_1, run_1 < end_3);  // softmax_passes.py:39
+        let value_9 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_3);  // softmax_passes.py:40
+        let col_10 = select(spare_3, run_2, run_2 < end_3);  // softmax_passes.py:39
+        let value_10 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_3);  // softmax_passes.py:40
+        let col_11 = select(spare_3, run_3, run_3 < end_3);  // softmax_passes.py:39
+        let value_11 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_3);  // softmax_passes.py:40
+        let col_12 = select(spare_3, run_4, run_4 < end_3);  // softmax_passes.py:39
+        let value_12 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_3);  // softmax_passes.py:40
+        let col_13 = select(spare_3, run_5, run_5 < end_3);  // softmax_passes.py:39
+        let value_13 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_3);  // softmax_passes.py:40
+        let col_14 = select(spare_3, run_6, run_6 < end_3);  // softmax_passes.py:39
+        let value_14 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_3);  // softmax_passes.py:40
+        let col_15 = select(spare_3, run_7, run_7 < end_3);  // softmax_passes.py:39
+        let value_15 = log_softmax_backward_f32_dy[row * log_softmax_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_3);  // softmax_passes.py:40
+        if run < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run] = chunk_0_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_1 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_1] = chunk_1_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_2 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_2] = chunk_2_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_3 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_3] = chunk_3_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_4 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_4] = chunk_4_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_5 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_5] = chunk_5_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_6 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_6] = chunk_6_1 - term * sums_2;  // softmax_passes.py:145
+        }
+        if run_7 < log_softmax_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            log_softmax_backward_f32_dx[row * log_softmax_backward_f32_params.dx_extent_1 + run_7] = chunk_7_1 - term * sums_2;  // softmax_passes.py:145
+        }
+    }
+}
+
+struct softmax_scaled_masked_backward_f32_Params {
+    scale: f32,
+    blocks: i32,
+    dy_extent_0: i32,
+    dy_extent_1: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    mask_extent_0: i32,
+    mask_extent_1: i32,
+    dx_extent_0: i32,
+    dx_extent_1: i32,
+    padding: u32,
+    padding_1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> softmax_scaled_masked_backward_f32_dy: array<f32>;
+@group(0) @binding(1) var<storage, read> softmax_scaled_masked_backward_f32_x: array<f32>;
+@group(0) @binding(2) var<storage, read> softmax_scaled_masked_backward_f32_mask: array<f32>;
+@group(0) @binding(3) var<storage, read_write> softmax_scaled_masked_backward_f32_dx: array<f32>;
+@group(0) @binding(4) var<uniform> softmax_scaled_masked_backward_f32_params: softmax_scaled_masked_backward_f32_Params;
+var<workgroup> softmax_scaled_masked_backward_f32_slots: array<f32, 256>;
+var<workgroup> softmax_scaled_masked_backward_f32_partials: array<f32, 8>;
+
+// The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
+// From softmax.py:65
+@compute @workgroup_size(256)
+fn softmax_scaled_masked_backward_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= softmax_scaled_masked_backward_f32_params.blocks {
+        return;
+    }
+    let tid = i32(local_index);
+    var peak = -ff_from_bits(0x7F800000u);  // softmax_passes.py:74
+    var total = 0.0;  // softmax_passes.py:75
+    var weighted = 0.0;  // softmax_passes.py:76
+    let end = softmax_scaled_masked_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare = min(tid, end - 1);  // softmax_passes.py:34
+    let end_1 = softmax_scaled_masked_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_1 = min(tid, end_1 - 1);  // softmax_passes.py:34
+    for (var start = 0; start < softmax_scaled_masked_backward_f32_params.x_extent_1; start += 2048) {  // softmax_passes.py:77
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare, run, run < end);  // softmax_passes.py:39
+        let value = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col]);  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare, run_1, run_1 < end);  // softmax_passes.py:39
+        let value_1 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_1], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare, run_2, run_2 < end);  // softmax_passes.py:39
+        let value_2 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_2], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare, run_3, run_3 < end);  // softmax_passes.py:39
+        let value_3 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_3], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare, run_4, run_4 < end);  // softmax_passes.py:39
+        let value_4 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_4], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare, run_5, run_5 < end);  // softmax_passes.py:39
+        let value_5 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_5], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare, run_6, run_6 < end);  // softmax_passes.py:39
+        let value_6 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_6], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare, run_7, run_7 < end);  // softmax_passes.py:39
+        let value_7 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_7], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end);  // softmax_passes.py:40
+        let col_8 = select(spare_1, run, run < end_1);  // softmax_passes.py:39
+        let value_8 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_1);  // softmax_passes.py:40
+        let col_9 = select(spare_1, run_1, run_1 < end_1);  // softmax_passes.py:39
+        let value_9 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_1);  // softmax_passes.py:40
+        let col_10 = select(spare_1, run_2, run_2 < end_1);  // softmax_passes.py:39
+        let value_10 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_1);  // softmax_passes.py:40
+        let col_11 = select(spare_1, run_3, run_3 < end_1);  // softmax_passes.py:39
+        let value_11 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_1);  // softmax_passes.py:40
+        let col_12 = select(spare_1, run_4, run_4 < end_1);  // softmax_passes.py:39
+        let value_12 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_1);  // softmax_passes.py:40
+        let col_13 = select(spare_1, run_5, run_5 < end_1);  // softmax_passes.py:39
+        let value_13 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_1);  // softmax_passes.py:40
+        let col_14 = select(spare_1, run_6, run_6 < end_1);  // softmax_passes.py:39
+        let value_14 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_1);  // softmax_passes.py:40
+        let col_15 = select(spare_1, run_7, run_7 < end_1);  // softmax_passes.py:39
+        let value_15 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_1);  // softmax_passes.py:40
+        let new_peak = maximum(maximum(maximum(maximum(maximum(maximum(maximum(maximum(peak, chunk_0), chunk_1), chunk_2), chunk_3), chunk_4), chunk_5), chunk_6), chunk_7);  // softmax_passes.py:80
+        let shift_2 = finite(new_peak);  // softmax_passes.py:81
+        let decay = ff_exp(peak - shift_2);  // softmax_passes.py:82
+        let carried = weighted * decay;  // softmax_passes.py:83
+        total *= decay;  // softmax_passes.py:84
+        let term = ff_exp(chunk_0 - shift_2);  // softmax_passes.py:64
+        total += term;  // softmax_passes.py:65
+        weighted = carried + term * chunk_0_1;  // softmax_passes.py:67
+        let term_1 = ff_exp(chunk_1 - shift_2);  // softmax_passes.py:64
+        total += term_1;  // softmax_passes.py:65
+        weighted += term_1 * chunk_1_1;  // softmax_passes.py:67
+        let term_2 = ff_exp(chunk_2 - shift_2);  // softmax_passes.py:64
+        total += term_2;  // softmax_passes.py:65
+        weighted += term_2 * chunk_2_1;  // softmax_passes.py:67
+        let term_3 = ff_exp(chunk_3 - shift_2);  // softmax_passes.py:64
+        total += term_3;  // softmax_passes.py:65
+        weighted += term_3 * chunk_3_1;  // softmax_passes.py:67
+        let term_4 = ff_exp(chunk_4 - shift_2);  // softmax_passes.py:64
+        total += term_4;  // softmax_passes.py:65
+        weighted += term_4 * chunk_4_1;  // softmax_passes.py:67
+        let term_5 = ff_exp(chunk_5 - shift_2);  // softmax_passes.py:64
+        total += term_5;  // softmax_passes.py:65
+        weighted += term_5 * chunk_5_1;  // softmax_passes.py:67
+        let term_6 = ff_exp(chunk_6 - shift_2);  // softmax_passes.py:64
+        total += term_6;  // softmax_passes.py:65
+        weighted += term_6 * chunk_6_1;  // softmax_passes.py:67
+        let term_7 = ff_exp(chunk_7 - shift_2);  // softmax_passes.py:64
+        total += term_7;  // softmax_passes.py:65
+        weighted += term_7 * chunk_7_1;  // softmax_passes.py:67
+        peak = new_peak;  // softmax_passes.py:85
+    }
+    softmax_scaled_masked_backward_f32_slots[tid] = peak;  // softmax_passes.py:86
+    workgroupBarrier();
+    if tid < 8 {
+        var total_1 = softmax_scaled_masked_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_1 = maximum(total_1, softmax_scaled_masked_backward_f32_slots[slot]);
+            }
+        }
+        softmax_scaled_masked_backward_f32_partials[tid] = total_1;
+    }
+    workgroupBarrier();
+    var total_1 = softmax_scaled_masked_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_1 = maximum(total_1, softmax_scaled_masked_backward_f32_partials[k]);
+    }
+    let row_peak = shift_1(total_1);
+    let decay = ff_exp(peak - row_peak);  // softmax_passes.py:87
+    let total_2 = total * decay;  // softmax_passes.py:88
+    let weighted_1 = weighted * decay;
+    softmax_scaled_masked_backward_f32_slots[tid] = total_2;  // softmax_passes.py:163
+    workgroupBarrier();
+    if tid < 8 {
+        var total_3 = softmax_scaled_masked_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_3 += softmax_scaled_masked_backward_f32_slots[slot];
+            }
+        }
+        softmax_scaled_masked_backward_f32_partials[tid] = total_3;
+    }
+    workgroupBarrier();
+    var total_3 = softmax_scaled_masked_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        total_3 += softmax_scaled_masked_backward_f32_partials[k];
+    }
+    softmax_scaled_masked_backward_f32_slots[tid] = weighted_1;
+    workgroupBarrier();
+    if tid < 8 {
+        var total_4 = softmax_scaled_masked_backward_f32_slots[tid];
+        for (var k = 1; k < 32; k++) {
+            let slot = tid + k * 8;
+            if slot < 256 {
+                total_4 += softmax_scaled_masked_backward_f32_slots[slot];
+            }
+        }
+        softmax_scaled_masked_backward_f32_partials[tid] = total_4;
+    }
+    workgroupBarrier();
+    var weighted_2 = softmax_scaled_masked_backward_f32_partials[0];
+    for (var k = 1; k < 8; k++) {
+        weighted_2 += softmax_scaled_masked_backward_f32_partials[k];
+    }
+    let inverse_2 = inverse_1(total_3);  // softmax_passes.py:164
+    let sums_1 = inverse_2 * softmax_scaled_masked_backward_f32_params.scale;  // softmax_passes.py:165
+    let sums_2 = weighted_2 * inverse_2;
+    let end_2 = softmax_scaled_masked_backward_f32_params.x_extent_1;  // softmax_passes.py:32
+    let spare_2 = min(tid, end_2 - 1);  // softmax_passes.py:34
+    let end_3 = softmax_scaled_masked_backward_f32_params.dy_extent_1;  // softmax_passes.py:32
+    let spare_3 = min(tid, end_3 - 1);  // softmax_passes.py:34
+    for (var start = ((softmax_scaled_masked_backward_f32_params.x_extent_1 - 1) >> 11u) * 2048; start > -1; start -= 2048) {  // softmax_passes.py:168
+        let run = start + tid;  // softmax_passes.py:37
+        let col = select(spare_2, run, run < end_2);  // softmax_passes.py:39
+        let value = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col]);  // softmax_passes.py:22
+        let chunk_0 = select(-ff_from_bits(0x7F800000u), value, run < end_2);  // softmax_passes.py:40
+        let run_1 = run + 256;  // softmax_passes.py:37
+        let col_1 = select(spare_2, run_1, run_1 < end_2);  // softmax_passes.py:39
+        let value_1 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_1], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_1]);  // softmax_passes.py:22
+        let chunk_1 = select(-ff_from_bits(0x7F800000u), value_1, run_1 < end_2);  // softmax_passes.py:40
+        let run_2 = run + 512;  // softmax_passes.py:37
+        let col_2 = select(spare_2, run_2, run_2 < end_2);  // softmax_passes.py:39
+        let value_2 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_2], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_2]);  // softmax_passes.py:22
+        let chunk_2 = select(-ff_from_bits(0x7F800000u), value_2, run_2 < end_2);  // softmax_passes.py:40
+        let run_3 = run + 768;  // softmax_passes.py:37
+        let col_3 = select(spare_2, run_3, run_3 < end_2);  // softmax_passes.py:39
+        let value_3 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_3], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_3]);  // softmax_passes.py:22
+        let chunk_3 = select(-ff_from_bits(0x7F800000u), value_3, run_3 < end_2);  // softmax_passes.py:40
+        let run_4 = run + 1024;  // softmax_passes.py:37
+        let col_4 = select(spare_2, run_4, run_4 < end_2);  // softmax_passes.py:39
+        let value_4 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_4], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_4]);  // softmax_passes.py:22
+        let chunk_4 = select(-ff_from_bits(0x7F800000u), value_4, run_4 < end_2);  // softmax_passes.py:40
+        let run_5 = run + 1280;  // softmax_passes.py:37
+        let col_5 = select(spare_2, run_5, run_5 < end_2);  // softmax_passes.py:39
+        let value_5 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_5], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_5]);  // softmax_passes.py:22
+        let chunk_5 = select(-ff_from_bits(0x7F800000u), value_5, run_5 < end_2);  // softmax_passes.py:40
+        let run_6 = run + 1536;  // softmax_passes.py:37
+        let col_6 = select(spare_2, run_6, run_6 < end_2);  // softmax_passes.py:39
+        let value_6 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_6], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_6]);  // softmax_passes.py:22
+        let chunk_6 = select(-ff_from_bits(0x7F800000u), value_6, run_6 < end_2);  // softmax_passes.py:40
+        let run_7 = run + 1792;  // softmax_passes.py:37
+        let col_7 = select(spare_2, run_7, run_7 < end_2);  // softmax_passes.py:39
+        let value_7 = fma(softmax_scaled_masked_backward_f32_x[row * softmax_scaled_masked_backward_f32_params.x_extent_1 + col_7], softmax_scaled_masked_backward_f32_params.scale, softmax_scaled_masked_backward_f32_mask[row * softmax_scaled_masked_backward_f32_params.mask_extent_1 + col_7]);  // softmax_passes.py:22
+        let chunk_7 = select(-ff_from_bits(0x7F800000u), value_7, run_7 < end_2);  // softmax_passes.py:40
+        let col_8 = select(spare_3, run, run < end_3);  // softmax_passes.py:39
+        let value_8 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_8];  // softmax_passes.py:22
+        let chunk_0_1 = select(0.0, value_8, run < end_3);  // softmax_passes.py:40
+        let col_9 = select(spare_3, run_1, run_1 < end_3);  // softmax_passes.py:39
+        let value_9 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_9];  // softmax_passes.py:22
+        let chunk_1_1 = select(0.0, value_9, run_1 < end_3);  // softmax_passes.py:40
+        let col_10 = select(spare_3, run_2, run_2 < end_3);  // softmax_passes.py:39
+        let value_10 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_10];  // softmax_passes.py:22
+        let chunk_2_1 = select(0.0, value_10, run_2 < end_3);  // softmax_passes.py:40
+        let col_11 = select(spare_3, run_3, run_3 < end_3);  // softmax_passes.py:39
+        let value_11 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_11];  // softmax_passes.py:22
+        let chunk_3_1 = select(0.0, value_11, run_3 < end_3);  // softmax_passes.py:40
+        let col_12 = select(spare_3, run_4, run_4 < end_3);  // softmax_passes.py:39
+        let value_12 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_12];  // softmax_passes.py:22
+        let chunk_4_1 = select(0.0, value_12, run_4 < end_3);  // softmax_passes.py:40
+        let col_13 = select(spare_3, run_5, run_5 < end_3);  // softmax_passes.py:39
+        let value_13 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_13];  // softmax_passes.py:22
+        let chunk_5_1 = select(0.0, value_13, run_5 < end_3);  // softmax_passes.py:40
+        let col_14 = select(spare_3, run_6, run_6 < end_3);  // softmax_passes.py:39
+        let value_14 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_14];  // softmax_passes.py:22
+        let chunk_6_1 = select(0.0, value_14, run_6 < end_3);  // softmax_passes.py:40
+        let col_15 = select(spare_3, run_7, run_7 < end_3);  // softmax_passes.py:39
+        let value_15 = softmax_scaled_masked_backward_f32_dy[row * softmax_scaled_masked_backward_f32_params.dy_extent_1 + col_15];  // softmax_passes.py:22
+        let chunk_7_1 = select(0.0, value_15, run_7 < end_3);  // softmax_passes.py:40
+        if run < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_0 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run] = term * sums_1 * (chunk_0_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_1 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_1 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_1] = term * sums_1 * (chunk_1_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_2 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_2 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_2] = term * sums_1 * (chunk_2_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_3 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_3 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_3] = term * sums_1 * (chunk_3_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_4 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_4 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_4] = term * sums_1 * (chunk_4_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_5 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_5 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_5] = term * sums_1 * (chunk_5_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_6 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_6 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_6] = term * sums_1 * (chunk_6_1 - sums_2);  // softmax_passes.py:145
+        }
+        if run_7 < softmax_scaled_masked_backward_f32_params.dx_extent_1 {  // softmax_passes.py:142
+            let term = ff_exp(chunk_7 - row_peak);  // softmax_passes.py:144
+            softmax_scaled_masked_backward_f32_dx[row * softmax_scaled_masked_backward_f32_params.dx_extent_1 + run_7] = term * sums_1 * (chunk_7_1 - sums_2);  // softmax_passes.py:145
+        }
+    }
+}
+
+struct logsumexp_f32_Params {
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    out_extent_0: i32,
+}
+
+@group(0) @binding(0) var<storage, read> logsumexp_f32_x: array<f32>;
+@group(0) @binding(1) var<storage, read_write> logsumexp_f32_out: array<f32>;
+@group(0) @binding(2) var<uniform> logsumexp_f32_params: logsumexp_f32_Params;
+var<workgroup> logsumexp_f32_slots_0: array<u32, 256>;
+var<workgroup> logsumexp_f32_slots_1: array<f32, 256>;
+var<workgroup> logsumexp_f32_slots_2: array<f32, 256>;
+var<workgroup> logsumexp_f32_partials_0: array<u32, 8>;
+var<workgroup> logsumexp_f32_partials_1: array<f32, 8>;
+var<workgroup> logsumexp_f32_partials_2: array<f32, 8>;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// From <fused logsumexp_reduce>:1
+@compute @workgroup_size(256)
+fn logsumexp_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= logsumexp_f32_params.blocks {
+        return;
+    }
+    let thread = i32(local_index);
+    let length = logsumexp_f32_params.x_extent_1;  // <fused logsumexp_reduce>:4
+    var total_0 = false;  // <fused logsumexp_reduce>:5
+    var total_1_0 = 0.0;
+    var total_1_1 = 0.0;
+    let steps = (length + 1023) >> 10u;  // <fused logsumexp_reduce>:6
+    for (var step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        let first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        var own_0 = false;  // <fused logsumexp_reduce>:9
+        var own_1_0 = 0.0;
+        var own_1_1 = 0.0;
+        if first + 4 <= length {  // <fused logsumexp_reduce>:10
+            let x_value = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
+            let x_value_1 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
+            let x_value_2 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
+            let x_value_3 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
+            let gap = select(x_value - x_value_1, 0.0, x_value == x_value_1);  // softmax.py:88
+            let part_0 = maximum(x_value, x_value_1);  // softmax.py:90
+            let part_1 = 1.0 + ff_exp(-abs(gap));
+            let gap_1 = select(x_value_2 - x_value_3, 0.0, x_value_2 == x_value_3);  // softmax.py:88
+            let part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
+            let part_1_1 = 1.0 + ff_exp(-abs(gap_1));
+            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:88
+            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:89
+            let lower = select(part_1, part_1_1, gap_2 > 0.0);
+            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            let part_2_1 = higher + lower * ff_exp(-abs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (var position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                let x_value_4 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + position];  // <fused logsumexp_reduce>:29
+                let a_0 = own_0;  // <fused logsumexp_reduce>:32
+                let a_1_0 = own_1_0;
+                let a_1_1 = own_1_1;
+                var chosen = 0.0;
+                var chosen_1 = 0.0;
+                if a_0 {  // <fused joined>:2
+                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:88
+                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:89
+                    let lower = select(a_1_1, 1.0, gap > 0.0);
+                    let t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    let t_1 = higher + lower * ff_exp(-abs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        let a_0 = total_0;  // <fused logsumexp_reduce>:33
+        let a_1_0 = total_1_0;
+        let a_1_1 = total_1_1;
+        var t = 0.0;
+        var t_1 = 0.0;
+        if own_0 {  // <fused joined>:2
+            var chosen = 0.0;
+            var chosen_1 = 0.0;
+            if a_0 {
+                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:88
+                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:89
+                let lower = select(a_1_1, own_1_1, gap > 0.0);
+                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                let t_3 = higher + lower * ff_exp(-abs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 | own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    logsumexp_f32_slots_0[thread] = u32(total_0);  // <fused logsumexp_reduce>:34
+    logsumexp_f32_slots_1[thread] = total_1_0;
+    logsumexp_f32_slots_2[thread] = total_1_1;
+    workgroupBarrier();
+    if thread < 8 {
+        let first = thread * 32;
+        var t = logsumexp_f32_slots_0[first] != 0u;
+        var t_1 = logsumexp_f32_slots_1[first];
+        var t_2 = logsumexp_f32_slots_2[first];
+        for (var k = 1; k < 32; k++) {
+            let slot = first + k;
+            if slot < 256 {
+                let left_0 = t;
+                let left_1_0 = t_1;
+                let left_1_1 = t_2;
+                let right_0 = logsumexp_f32_slots_0[slot] != 0u;
+                let right_1_0 = logsumexp_f32_slots_1[slot];
+                let right_1_1 = logsumexp_f32_slots_2[slot];
+                var result_2 = 0.0;
+                var result_3 = 0.0;
+                if right_0 {
+                    var chosen = 0.0;
+                    var chosen_1 = 0.0;
+                    if left_0 {
+                        let gap = select(left_1_0 - right_1_0, 0.0, left_1_0 == right_1_0);
+                        let higher = select(right_1_1, left_1_1, gap > 0.0);
+                        let lower = select(left_1_1, right_1_1, gap > 0.0);
+                        let t_3 = maximum(left_1_0, right_1_0);
+                        let t_4 = higher + lower * ff_exp(-abs(gap));
+                        chosen = t_3;
+                        chosen_1 = t_4;
+                    } else {
+                        chosen = right_1_0;
+                        chosen_1 = right_1_1;
+                    }
+                    result_2 = chosen;
+                    result_3 = chosen_1;
+                } else {
+                    result_2 = left_1_0;
+                    result_3 = left_1_1;
+                }
+                t = left_0 | right_0;
+                t_1 = result_2;
+                t_2 = result_3;
+            }
+        }
+        logsumexp_f32_partials_0[thread] = u32(t);
+        logsumexp_f32_partials_1[thread] = t_1;
+        logsumexp_f32_partials_2[thread] = t_2;
+    }
+    workgroupBarrier();
+    var total_1_0_1 = logsumexp_f32_partials_0[0] != 0u;
+    var total_1_1_0 = logsumexp_f32_partials_1[0];
+    var total_1_1_1 = logsumexp_f32_partials_2[0];
+    for (var k = 1; k < 8; k++) {
+        let left_0 = total_1_0_1;
+        let left_1_0 = total_1_1_0;
+        let left_1_1 = total_1_1_1;
+        let right_0 = logsumexp_f32_partials_0[k] != 0u;
+        let right_1_0 = logsumexp_f32_partials_1[k];
+        let right_1_1 = logsumexp_f32_partials_2[k];
+        var result_2 = 0.0;
+        var result_3 = 0.0;
+        if right_0 {
+            var chosen = 0.0;
+            var chosen_1 = 0.0;
+            if left_0 {
+                let gap = select(left_1_0 - right_1_0, 0.0, left_1_0 == right_1_0);
+                let higher = select(right_1_1, left_1_1, gap > 0.0);
+                let lower = select(left_1_1, right_1_1, gap > 0.0);
+                let t = maximum(left_1_0, right_1_0);
+                let t_1 = higher + lower * ff_exp(-abs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 | right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if thread == 0 {  // <fused logsumexp_reduce>:35
+        let state_5_0 = select(-ff_from_bits(0x7F800000u), total_1_1_0, total_1_0_1);  // <fused logsumexp_reduce>:36
+        let state_5_1 = select(0.0, total_1_1_1, total_1_0_1);
+        let result_2 = logarithm(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        logsumexp_f32_out[row] = result_2;  // <fused logsumexp_reduce>:38
+    }
+}
+
+struct logsumexp_f32_wide_rows_Params {
+    blocks: i32,
+    x_extent_0: i32,
+    x_extent_1: i32,
+    out_extent_0: i32,
+}
+
+@group(0) @binding(0) var<storage, read> logsumexp_f32_wide_rows_x: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read_write> logsumexp_f32_wide_rows_out: array<f32>;
+@group(0) @binding(2) var<uniform> logsumexp_f32_wide_rows_params: logsumexp_f32_wide_rows_Params;
+var<workgroup> logsumexp_f32_wide_rows_slots_0: array<u32, 256>;
+var<workgroup> logsumexp_f32_wide_rows_slots_1: array<f32, 256>;
+var<workgroup> logsumexp_f32_wide_rows_slots_2: array<f32, 256>;
+var<workgroup> logsumexp_f32_wide_rows_partials_0: array<u32, 8>;
+var<workgroup> logsumexp_f32_wide_rows_partials_1: array<f32, 8>;
+var<workgroup> logsumexp_f32_wide_rows_partials_2: array<f32, 8>;
+
+// logsumexp along each row. Launch rows blocks.
+//
+// x: of shape (rows, length).
+// out: of shape (rows,).
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From <fused logsumexp_reduce>:1
+@compute @workgroup_size(256)
+fn logsumexp_f32_wide_rows(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let row = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if row >= logsumexp_f32_wide_rows_params.blocks {
+        return;
+    }
+    let thread = i32(local_index);
+    let length = logsumexp_f32_wide_rows_params.x_extent_1;  // <fused logsumexp_reduce>:4
+    var total_0 = false;  // <fused logsumexp_reduce>:5
+    var total_1_0 = 0.0;
+    var total_1_1 = 0.0;
+    let steps = (length + 1023) >> 10u;  // <fused logsumexp_reduce>:6
+    for (var step = 0; step < steps; step++) {  // <fused logsumexp_reduce>:7
+        let first = (step * 256 + thread) * 4;  // <fused logsumexp_reduce>:8
+        var own_0 = false;  // <fused logsumexp_reduce>:9
+        var own_1_0 = 0.0;
+        var own_1_1 = 0.0;
+        if first + 4 <= length {  // <fused logsumexp_reduce>:10
+            let x_run = logsumexp_f32_wide_rows_x[(row * logsumexp_f32_wide_rows_params.x_extent_1 + first) >> 2u];  // <fused logsumexp_reduce>:11
+            let gap = select(x_run.x - x_run.y, 0.0, x_run.x == x_run.y);  // softmax.py:88
+            let part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
+            let part_1 = 1.0 + ff_exp(-abs(gap));
+            let gap_1 = select(x_run.z - x_run.w, 0.0, x_run.z == x_run.w);  // softmax.py:88
+            let part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
+            let part_1_1 = 1.0 + ff_exp(-abs(gap_1));
+            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:88
+            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:89
+            let lower = select(part_1, part_1_1, gap_2 > 0.0);
+            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
+            let part_2_1 = higher + lower * ff_exp(-abs(gap_2));
+            own_0 = true;  // <fused logsumexp_reduce>:26
+            own_1_0 = part_2_0;
+            own_1_1 = part_2_1;
+        } else {
+            for (var position = first; position < length; position++) {  // <fused logsumexp_reduce>:28
+                let x_value_4 = logsumexp_f32_wide_rows_x[(row * logsumexp_f32_wide_rows_params.x_extent_1 + position) >> 2u][(row * logsumexp_f32_wide_rows_params.x_extent_1 + position) & 3];  // <fused logsumexp_reduce>:29
+                let a_0 = own_0;  // <fused logsumexp_reduce>:32
+                let a_1_0 = own_1_0;
+                let a_1_1 = own_1_1;
+                var chosen = 0.0;
+                var chosen_1 = 0.0;
+                if a_0 {  // <fused joined>:2
+                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:88
+                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:89
+                    let lower = select(a_1_1, 1.0, gap > 0.0);
+                    let t = maximum(a_1_0, x_value_4);  // softmax.py:90
+                    let t_1 = higher + lower * ff_exp(-abs(gap));
+                    chosen = t;  // <fused joined>:2
+                    chosen_1 = t_1;
+                } else {
+                    chosen = x_value_4;
+                    chosen_1 = 1.0;
+                }
+                own_0 = true;  // <fused logsumexp_reduce>:32
+                own_1_0 = chosen;
+                own_1_1 = chosen_1;
+            }
+        }
+        let a_0 = total_0;  // <fused logsumexp_reduce>:33
+        let a_1_0 = total_1_0;
+        let a_1_1 = total_1_1;
+        var t = 0.0;
+        var t_1 = 0.0;
+        if own_0 {  // <fused joined>:2
+            var chosen = 0.0;
+            var chosen_1 = 0.0;
+            if a_0 {
+                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:88
+                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:89
+                let lower = select(a_1_1, own_1_1, gap > 0.0);
+                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
+                let t_3 = higher + lower * ff_exp(-abs(gap));
+                chosen = t_2;  // <fused joined>:2
+                chosen_1 = t_3;
+            } else {
+                chosen = own_1_0;
+                chosen_1 = own_1_1;
+            }
+            t = chosen;
+            t_1 = chosen_1;
+        } else {
+            t = a_1_0;
+            t_1 = a_1_1;
+        }
+        total_0 = a_0 | own_0;  // <fused logsumexp_reduce>:33
+        total_1_0 = t;
+        total_1_1 = t_1;
+    }
+    logsumexp_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused logsumexp_reduce>:34
+    logsumexp_f32_wide_rows_slots_1[thread] = total_1_0;
+    logsumexp_f32_wide_rows_slots_2[thread] = total_1_1;
+    workgroupBarrier();
+    if thread < 8 {
+        let first = thread * 32;
+        var t = logsumexp_f32_wide_rows_slots_0[first] != 0u;
+        var t_1 = logsumexp_f32_wide_rows_slots_1[first];
+        var t_2 = logsumexp_f32_wide_rows_slots_2[first];
+        for (var k = 1; k < 32; k++) {
+            let slot = first + k;
+            if slot < 256 {
+                let left_0 = t;
+                let left_1_0 = t_1;
+                let left_1_1 = t_2;
+                let right_0 = logsumexp_f32_wide_rows_slots_0[slot] != 0u;
+                let right_1_0 = logsumexp_f32_wide_rows_slots_1[slot];
+                let right_1_1 = logsumexp_f32_wide_rows_slots_2[slot];
+                var result_2 = 0.0;
+                var result_3 = 0.0;
+                if right_0 {
+                    var chosen = 0.0;
+                    var chosen_1 = 0.0;
+                    if left_0 {
+                        let gap = select(left_1_0 - right_1_0, 0.0, left_1_0 == right_1_0);
+                        let higher = select(right_1_1, left_1_1, gap > 0.0);
+                        let lower = select(left_1_1, right_1_1, gap > 0.0);
+                        let t_3 = maximum(left_1_0, right_1_0);
+                        let t_4 = higher + lower * ff_exp(-abs(gap));
+                        chosen = t_3;
+                        chosen_1 = t_4;
+                    } else {
+                        chosen = right_1_0;
+                        chosen_1 = right_1_1;
+                    }
+                    result_2 = chosen;
+                    result_3 = chosen_1;
+                } else {
+                    result_2 = left_1_0;
+                    result_3 = left_1_1;
+                }
+                t = left_0 | right_0;
+                t_1 = result_2;
+                t_2 = result_3;
+            }
+        }
+        logsumexp_f32_wide_rows_partials_0[thread] = u32(t);
+        logsumexp_f32_wide_rows_partials_1[thread] = t_1;
+        logsumexp_f32_wide_rows_partials_2[thread] = t_2;
+    }
+    workgroupBarrier();
+    var total_1_0_1 = logsumexp_f32_wide_rows_partials_0[0] != 0u;
+    var total_1_1_0 = logsumexp_f32_wide_rows_partials_1[0];
+    var total_1_1_1 = logsumexp_f32_wide_rows_partials_2[0];
+    for (var k = 1; k < 8; k++) {
+        let left_0 = total_1_0_1;
+        let left_1_0 = total_1_1_0;
+        let left_1_1 = total_1_1_1;
+        let right_0 = logsumexp_f32_wide_rows_partials_0[k] != 0u;
+        let right_1_0 = logsumexp_f32_wide_rows_partials_1[k];
+        let right_1_1 = logsumexp_f32_wide_rows_partials_2[k];
+        var result_2 = 0.0;
+        var result_3 = 0.0;
+        if right_0 {
+            var chosen = 0.0;
+            var chosen_1 = 0.0;
+            if left_0 {
+                let gap = select(left_1_0 - right_1_0, 0.0, left_1_0 == right_1_0);
+                let higher = select(right_1_1, left_1_1, gap > 0.0);
+                let lower = select(left_1_1, right_1_1, gap > 0.0);
+                let t = maximum(left_1_0, right_1_0);
+                let t_1 = higher + lower * ff_exp(-abs(gap));
+                chosen = t;
+                chosen_1 = t_1;
+            } else {
+                chosen = right_1_0;
+                chosen_1 = right_1_1;
+            }
+            result_2 = chosen;
+            result_3 = chosen_1;
+        } else {
+            result_2 = left_1_0;
+            result_3 = left_1_1;
+        }
+        total_1_0_1 = left_0 | right_0;
+        total_1_1_0 = result_2;
+        total_1_1_1 = result_3;
+    }
+    if thread == 0 {  // <fused logsumexp_reduce>:35
+        let state_5_0 = select(-ff_from_bits(0x7F800000u), total_1_1_0, total_1_0_1);  // <fused logsumexp_reduce>:36
+        let state_5_1 = select(0.0, total_1_1_1, total_1_0_1);
+        let result_2 = logarithm_1(state_5_0, state_5_1);  // <fused logsumexp_reduce>:37
+        logsumexp_f32_wide_rows_out[row] = result_2;  // <fused logsumexp_reduce>:38
     }
 }

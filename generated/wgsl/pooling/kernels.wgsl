@@ -6,16 +6,16 @@ fn ff_divide(a: f32, b: f32) -> f32 {
     return (a * scale) / (b * scale);
 }
 
+fn nearest(index: i32, extent: i32) -> i32 {
+    return max(min(index, extent - 1), 0);  // kernels.py:27
+}
+
 fn isnan_f32(x: f32) -> bool {
     return (bitcast<u32>(x) & 0x7FFFFFFFu) > 0x7F800000u;
 }
 
-fn maximum(a: f32, b: f32) -> f32 {
-    return select(select(b, a, (a > b) | isnan_f32(a)), b, isnan_f32(b));
-}
-
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -27,8 +27,6 @@ fn floor_divide(a: i32, b: i32) -> i32 {
 }
 
 struct max_pool_3x3_f32_Params {
-    pad_top: i32,
-    pad_left: i32,
     threads_0: i32,
     threads_1: i32,
     threads_2: i32,
@@ -41,161 +39,155 @@ struct max_pool_3x3_f32_Params {
     out_extent_1: i32,
     out_extent_2: i32,
     out_extent_3: i32,
-    padding: u32,
-    padding_1: u32,
+    indices_extent_0: i32,
+    indices_extent_1: i32,
+    indices_extent_2: i32,
+    indices_extent_3: i32,
 }
 
 @group(0) @binding(0) var<storage, read> max_pool_3x3_f32_x: array<f32>;
 @group(0) @binding(1) var<storage, read_write> max_pool_3x3_f32_out: array<f32>;
-@group(0) @binding(2) var<uniform> max_pool_3x3_f32_params: max_pool_3x3_f32_Params;
+@group(0) @binding(2) var<storage, read_write> max_pool_3x3_f32_indices: array<i32>;
+@group(0) @binding(3) var<uniform> max_pool_3x3_f32_params: max_pool_3x3_f32_Params;
 
-// out has a value for each window of x. Launch (batch, channels, out's rows / ROWS, its columns).
-// From kernels.py:63
+// out has a value for each window of x. With CHANNELS_LAST, the arrays and the launch have theirs last.
+//
+// A MODE of "index" writes only `indices`: where each maximum is in an x with its channels first, flattened.
+// "both" writes the maxima too. WHOLE promises that x has the stride times out's columns, or more.
+// From kernels.py:123
 @compute @workgroup_size(128)
 fn max_pool_3x3_f32(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var totals: array<f32, 1>;
+    var places: array<i32, 1>;
     let index = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
     if index >= max_pool_3x3_f32_params.threads_0 * max_pool_3x3_f32_params.threads_1 * max_pool_3x3_f32_params.threads_2 * max_pool_3x3_f32_params.threads_3 {
         return;
     }
-    let col = i32(u32(index) % u32(max_pool_3x3_f32_params.threads_3));
+    let strip = i32(u32(index) % u32(max_pool_3x3_f32_params.threads_3));
     let index_1 = i32(u32(index) / u32(max_pool_3x3_f32_params.threads_3));
     let band = i32(u32(index_1) % u32(max_pool_3x3_f32_params.threads_2));
     let index_2 = i32(u32(index_1) / u32(max_pool_3x3_f32_params.threads_2));
-    let channel = i32(u32(index_2) % u32(max_pool_3x3_f32_params.threads_1));
+    let first = i32(u32(index_2) % u32(max_pool_3x3_f32_params.threads_1));
     let image = i32(u32(index_2) / u32(max_pool_3x3_f32_params.threads_1));
-    let left = col * 2 - max_pool_3x3_f32_params.pad_left;  // kernels.py:76
-    let top = band * 4 - max_pool_3x3_f32_params.pad_top;  // kernels.py:79
-    let t = max(min(top, max_pool_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-    let t_1 = max(min(left, max_pool_3x3_f32_params.x_extent_3 - 1), 0);
-    var total = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + channel) * max_pool_3x3_f32_params.x_extent_2 + t) * max_pool_3x3_f32_params.x_extent_3 + t_1];  // kernels.py:80
-    for (var down = 0; down < 3; down++) {  // kernels.py:81
-        let row = top + down;  // kernels.py:83
-        let near_row = max(min(row, max_pool_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var across = 0; across < 3; across++) {  // kernels.py:82
-            let col_1 = left + across;  // kernels.py:83
-            let near_col = max(min(col_1, max_pool_3x3_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + channel) * max_pool_3x3_f32_params.x_extent_2 + near_row) * max_pool_3x3_f32_params.x_extent_3 + near_col];  // kernels.py:84
-            total = maximum(total, value);  // kernels.py:91
-        }
-    }
-    let top_1 = top + 2;  // kernels.py:79
-    var total_1 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + channel) * max_pool_3x3_f32_params.x_extent_2 + max(min(top_1, max_pool_3x3_f32_params.x_extent_2 - 1), 0)) * max_pool_3x3_f32_params.x_extent_3 + t_1];  // kernels.py:80
-    for (var down = 0; down < 3; down++) {  // kernels.py:81
-        let row = top_1 + down;  // kernels.py:83
-        let near_row = max(min(row, max_pool_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var across = 0; across < 3; across++) {  // kernels.py:82
-            let col_1 = left + across;  // kernels.py:83
-            let near_col = max(min(col_1, max_pool_3x3_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + channel) * max_pool_3x3_f32_params.x_extent_2 + near_row) * max_pool_3x3_f32_params.x_extent_3 + near_col];  // kernels.py:84
-            total_1 = maximum(total_1, value);  // kernels.py:91
-        }
-    }
-    if band * 2 < max_pool_3x3_f32_params.out_extent_2 {  // kernels.py:98
-        max_pool_3x3_f32_out[((image * max_pool_3x3_f32_params.out_extent_1 + channel) * max_pool_3x3_f32_params.out_extent_2 + band * 2) * max_pool_3x3_f32_params.out_extent_3 + col] = total;  // kernels.py:99
-    }
-    if band * 2 + 1 < max_pool_3x3_f32_params.out_extent_2 {  // kernels.py:98
-        max_pool_3x3_f32_out[((image * max_pool_3x3_f32_params.out_extent_1 + channel) * max_pool_3x3_f32_params.out_extent_2 + (band * 2 + 1)) * max_pool_3x3_f32_params.out_extent_3 + col] = total_1;  // kernels.py:99
-    }
-}
-
-struct locate_maxima_3x3_f32_Params {
-    pad_top: i32,
-    pad_left: i32,
-    threads_0: i32,
-    threads_1: i32,
-    threads_2: i32,
-    threads_3: i32,
-    x_extent_0: i32,
-    x_extent_1: i32,
-    x_extent_2: i32,
-    x_extent_3: i32,
-    indices_extent_0: i32,
-    indices_extent_1: i32,
-    indices_extent_2: i32,
-    indices_extent_3: i32,
-    padding: u32,
-    padding_1: u32,
-}
-
-@group(0) @binding(0) var<storage, read> locate_maxima_3x3_f32_x: array<f32>;
-@group(0) @binding(1) var<storage, read_write> locate_maxima_3x3_f32_indices: array<i32>;
-@group(0) @binding(2) var<uniform> locate_maxima_3x3_f32_params: locate_maxima_3x3_f32_Params;
-
-// Where each window's maximum is in x, counted through all its axes. Launch as `pool`.
-// From kernels.py:103
-@compute @workgroup_size(128)
-fn locate_maxima_3x3_f32(
-    @builtin(local_invocation_index) local_index: u32,
-    @builtin(workgroup_id) group_id: vec3<u32>,
-    @builtin(num_workgroups) group_count: vec3<u32>,
-) {
-    let index = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
-    if index >= locate_maxima_3x3_f32_params.threads_0 * locate_maxima_3x3_f32_params.threads_1 * locate_maxima_3x3_f32_params.threads_2 * locate_maxima_3x3_f32_params.threads_3 {
-        return;
-    }
-    let col = i32(u32(index) % u32(locate_maxima_3x3_f32_params.threads_3));
-    let index_1 = i32(u32(index) / u32(locate_maxima_3x3_f32_params.threads_3));
-    let band = i32(u32(index_1) % u32(locate_maxima_3x3_f32_params.threads_2));
-    let index_2 = i32(u32(index_1) / u32(locate_maxima_3x3_f32_params.threads_2));
-    let channel = i32(u32(index_2) % u32(locate_maxima_3x3_f32_params.threads_1));
-    let image = i32(u32(index_2) / u32(locate_maxima_3x3_f32_params.threads_1));
-    let plane = (image * locate_maxima_3x3_f32_params.x_extent_1 + channel) * locate_maxima_3x3_f32_params.x_extent_2 * locate_maxima_3x3_f32_params.x_extent_3;  // kernels.py:115
-    let top = band * 4 - locate_maxima_3x3_f32_params.pad_top;  // kernels.py:118
-    let left = col * 2 - locate_maxima_3x3_f32_params.pad_left;  // kernels.py:119
-    let row = max(min(top, locate_maxima_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-    let col_1 = max(min(left, locate_maxima_3x3_f32_params.x_extent_3 - 1), 0);
-    var best = locate_maxima_3x3_f32_x[((image * locate_maxima_3x3_f32_params.x_extent_1 + channel) * locate_maxima_3x3_f32_params.x_extent_2 + row) * locate_maxima_3x3_f32_params.x_extent_3 + col_1];  // kernels.py:52
-    var place = row * locate_maxima_3x3_f32_params.x_extent_3 + col_1;
-    for (var down = 0; down < 3; down++) {  // kernels.py:53
-        var row_1 = top + down;  // kernels.py:55
-        row_1 = max(min(row_1, locate_maxima_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var across = 0; across < 3; across++) {  // kernels.py:54
-            var col_2 = left + across;  // kernels.py:55
-            col_2 = max(min(col_2, locate_maxima_3x3_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = locate_maxima_3x3_f32_x[((image * locate_maxima_3x3_f32_params.x_extent_1 + channel) * locate_maxima_3x3_f32_params.x_extent_2 + row_1) * locate_maxima_3x3_f32_params.x_extent_3 + col_2];  // kernels.py:56
-            let here = row_1 * locate_maxima_3x3_f32_params.x_extent_3 + col_2;
-            let wins = (value > best) | isnan_f32(value);  // kernels.py:57
-            let t = select(best, value, wins);  // kernels.py:58
-            let t_1 = select(place, here, wins);
-            best = t;
-            place = t_1;
-        }
-    }
-    let top_1 = top + 2;  // kernels.py:118
-    let row_1 = max(min(top_1, locate_maxima_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-    let col_2 = max(min(left, locate_maxima_3x3_f32_params.x_extent_3 - 1), 0);
-    var best_1 = locate_maxima_3x3_f32_x[((image * locate_maxima_3x3_f32_params.x_extent_1 + channel) * locate_maxima_3x3_f32_params.x_extent_2 + row_1) * locate_maxima_3x3_f32_params.x_extent_3 + col_2];  // kernels.py:52
-    var place_1 = row_1 * locate_maxima_3x3_f32_params.x_extent_3 + col_2;
-    for (var down = 0; down < 3; down++) {  // kernels.py:53
-        var row_2 = top_1 + down;  // kernels.py:55
-        row_2 = max(min(row_2, locate_maxima_3x3_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var across = 0; across < 3; across++) {  // kernels.py:54
-            var col_3 = left + across;  // kernels.py:55
-            col_3 = max(min(col_3, locate_maxima_3x3_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = locate_maxima_3x3_f32_x[((image * locate_maxima_3x3_f32_params.x_extent_1 + channel) * locate_maxima_3x3_f32_params.x_extent_2 + row_2) * locate_maxima_3x3_f32_params.x_extent_3 + col_3];  // kernels.py:56
-            let here = row_2 * locate_maxima_3x3_f32_params.x_extent_3 + col_3;
-            let wins = (value > best_1) | isnan_f32(value);  // kernels.py:57
-            let t = select(best_1, value, wins);  // kernels.py:58
-            let t_1 = select(place_1, here, wins);
-            best_1 = t;
-            place_1 = t_1;
-        }
-    }
-    if band * 2 < locate_maxima_3x3_f32_params.indices_extent_2 {  // kernels.py:121
-        locate_maxima_3x3_f32_indices[((image * locate_maxima_3x3_f32_params.indices_extent_1 + channel) * locate_maxima_3x3_f32_params.indices_extent_2 + band * 2) * locate_maxima_3x3_f32_params.indices_extent_3 + col] = plane + place;  // kernels.py:122
-    }
-    if band * 2 + 1 < locate_maxima_3x3_f32_params.indices_extent_2 {  // kernels.py:121
-        locate_maxima_3x3_f32_indices[((image * locate_maxima_3x3_f32_params.indices_extent_1 + channel) * locate_maxima_3x3_f32_params.indices_extent_2 + (band * 2 + 1)) * locate_maxima_3x3_f32_params.indices_extent_3 + col] = plane + place_1;  // kernels.py:122
+    let height = max_pool_3x3_f32_params.x_extent_2;  // kernels.py:64
+    let width = max_pool_3x3_f32_params.x_extent_3;
+    let counts_0 = max_pool_3x3_f32_params.out_extent_2;
+    let height_1 = max_pool_3x3_f32_params.x_extent_2;
+    let width_1 = max_pool_3x3_f32_params.x_extent_3;
+    totals[0] = 0.0;
+    places[0] = 0;
+    let top = band * 2 - 1;  // kernels.py:86
+    let row = nearest(top, height_1);  // kernels.py:93
+    let wanted = strip * 2 + -1;  // kernels.py:97
+    let col = nearest(wanted, width_1);  // kernels.py:98
+    let value = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row) * max_pool_3x3_f32_params.x_extent_3 + col];  // kernels.py:100
+    let best = totals[0];  // kernels.py:101
+    let place = places[0];
+    let here = row * width_1 + col;
+    let wins = true | (value > best) | isnan_f32(value);  // kernels.py:105
+    let t = select(best, value, wins);  // kernels.py:106
+    let t_1 = select(place, here, wins);
+    totals[0] = t;
+    places[0] = t_1;
+    let wanted_1 = strip * 2;  // kernels.py:97
+    let col_1 = nearest(wanted_1, width_1);  // kernels.py:98
+    let value_1 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row) * max_pool_3x3_f32_params.x_extent_3 + col_1];  // kernels.py:100
+    let best_1 = totals[0];  // kernels.py:101
+    let place_1 = places[0];
+    let here_1 = row * width_1 + col_1;
+    let wins_1 = false | (value_1 > best_1) | isnan_f32(value_1);  // kernels.py:105
+    let t_2 = select(best_1, value_1, wins_1);  // kernels.py:106
+    let t_3 = select(place_1, here_1, wins_1);
+    totals[0] = t_2;
+    places[0] = t_3;
+    let wanted_2 = wanted_1 + 1;  // kernels.py:97
+    let col_2 = nearest(wanted_2, width_1);  // kernels.py:98
+    let value_2 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row) * max_pool_3x3_f32_params.x_extent_3 + col_2];  // kernels.py:100
+    let best_2 = totals[0];  // kernels.py:101
+    let place_2 = places[0];
+    let here_2 = row * width_1 + col_2;
+    let wins_2 = false | (value_2 > best_2) | isnan_f32(value_2);  // kernels.py:105
+    let t_4 = select(best_2, value_2, wins_2);  // kernels.py:106
+    let t_5 = select(place_2, here_2, wins_2);
+    totals[0] = t_4;
+    places[0] = t_5;
+    let row_1 = nearest(top + 1, height_1);  // kernels.py:93
+    let wanted_3 = wanted_1 + -1;  // kernels.py:97
+    let col_3 = nearest(wanted_3, width_1);  // kernels.py:98
+    let value_3 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_1) * max_pool_3x3_f32_params.x_extent_3 + col_3];  // kernels.py:100
+    let best_3 = totals[0];  // kernels.py:101
+    let place_3 = places[0];
+    let here_3 = row_1 * width_1 + col_3;
+    let wins_3 = false | (value_3 > best_3) | isnan_f32(value_3);  // kernels.py:105
+    let t_6 = select(best_3, value_3, wins_3);  // kernels.py:106
+    let t_7 = select(place_3, here_3, wins_3);
+    totals[0] = t_6;
+    places[0] = t_7;
+    let col_4 = nearest(wanted_1, width_1);  // kernels.py:98
+    let value_4 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_1) * max_pool_3x3_f32_params.x_extent_3 + col_4];  // kernels.py:100
+    let best_4 = totals[0];  // kernels.py:101
+    let place_4 = places[0];
+    let here_4 = row_1 * width_1 + col_4;
+    let wins_4 = false | (value_4 > best_4) | isnan_f32(value_4);  // kernels.py:105
+    let t_8 = select(best_4, value_4, wins_4);  // kernels.py:106
+    let t_9 = select(place_4, here_4, wins_4);
+    totals[0] = t_8;
+    places[0] = t_9;
+    let col_5 = nearest(wanted_2, width_1);  // kernels.py:98
+    let value_5 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_1) * max_pool_3x3_f32_params.x_extent_3 + col_5];  // kernels.py:100
+    let best_5 = totals[0];  // kernels.py:101
+    let place_5 = places[0];
+    let here_5 = row_1 * width_1 + col_5;
+    let wins_5 = false | (value_5 > best_5) | isnan_f32(value_5);  // kernels.py:105
+    let t_10 = select(best_5, value_5, wins_5);  // kernels.py:106
+    let t_11 = select(place_5, here_5, wins_5);
+    totals[0] = t_10;
+    places[0] = t_11;
+    let row_2 = nearest(top + 2, height_1);  // kernels.py:93
+    let col_6 = nearest(wanted_3, width_1);  // kernels.py:98
+    let value_6 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_2) * max_pool_3x3_f32_params.x_extent_3 + col_6];  // kernels.py:100
+    let best_6 = totals[0];  // kernels.py:101
+    let place_6 = places[0];
+    let here_6 = row_2 * width_1 + col_6;
+    let wins_6 = false | (value_6 > best_6) | isnan_f32(value_6);  // kernels.py:105
+    let t_12 = select(best_6, value_6, wins_6);  // kernels.py:106
+    let t_13 = select(place_6, here_6, wins_6);
+    totals[0] = t_12;
+    places[0] = t_13;
+    let col_7 = nearest(wanted_1, width_1);  // kernels.py:98
+    let value_7 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_2) * max_pool_3x3_f32_params.x_extent_3 + col_7];  // kernels.py:100
+    let best_7 = totals[0];  // kernels.py:101
+    let place_7 = places[0];
+    let here_7 = row_2 * width_1 + col_7;
+    let wins_7 = false | (value_7 > best_7) | isnan_f32(value_7);  // kernels.py:105
+    let t_14 = select(best_7, value_7, wins_7);  // kernels.py:106
+    let t_15 = select(place_7, here_7, wins_7);
+    totals[0] = t_14;
+    places[0] = t_15;
+    let col_8 = nearest(wanted_2, width_1);  // kernels.py:98
+    let value_8 = max_pool_3x3_f32_x[((image * max_pool_3x3_f32_params.x_extent_1 + first) * max_pool_3x3_f32_params.x_extent_2 + row_2) * max_pool_3x3_f32_params.x_extent_3 + col_8];  // kernels.py:100
+    let best_8 = totals[0];  // kernels.py:101
+    let place_8 = places[0];
+    let here_8 = row_2 * width_1 + col_8;
+    let wins_8 = false | (value_8 > best_8) | isnan_f32(value_8);  // kernels.py:105
+    let t_16 = select(best_8, value_8, wins_8);  // kernels.py:106
+    let t_17 = select(place_8, here_8, wins_8);
+    totals[0] = t_16;
+    places[0] = t_17;
+    let found_0_0 = totals[0];  // kernels.py:118
+    let found_0_1 = places[0];
+    if band < counts_0 {  // kernels.py:149
+        max_pool_3x3_f32_out[((image * max_pool_3x3_f32_params.out_extent_1 + first) * max_pool_3x3_f32_params.out_extent_2 + band) * max_pool_3x3_f32_params.out_extent_3 + strip] = found_0_0;  // kernels.py:157
+        let channels = max_pool_3x3_f32_params.x_extent_1;  // kernels.py:159
+        max_pool_3x3_f32_indices[((image * max_pool_3x3_f32_params.indices_extent_1 + first) * max_pool_3x3_f32_params.indices_extent_2 + band) * max_pool_3x3_f32_params.indices_extent_3 + strip] = (image * channels + first) * height * width + found_0_1;  // kernels.py:160
     }
 }
 
 struct max_pool_3x3_backward_f32_Params {
-    pad_top: i32,
-    pad_left: i32,
     threads_0: i32,
     threads_1: i32,
     threads_2: i32,
@@ -212,8 +204,6 @@ struct max_pool_3x3_backward_f32_Params {
     out_extent_1: i32,
     out_extent_2: i32,
     out_extent_3: i32,
-    padding: u32,
-    padding_1: u32,
 }
 
 @group(0) @binding(0) var<storage, read> max_pool_3x3_backward_f32_x: array<f32>;
@@ -222,10 +212,7 @@ struct max_pool_3x3_backward_f32_Params {
 @group(0) @binding(3) var<uniform> max_pool_3x3_backward_f32_params: max_pool_3x3_backward_f32_Params;
 
 // Each cell of out sums its share of the windows, x, that cover it. Only "max" reads `indices`.
-//
-// Launch (batch, channels, (pad_top + out's rows) / ROWS, its columns).
-// ROWS is 1 or a multiple of the stride.
-// From kernels.py:126
+// From kernels.py:209
 @compute @workgroup_size(128)
 fn max_pool_3x3_backward_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -236,56 +223,56 @@ fn max_pool_3x3_backward_f32(
     if index >= max_pool_3x3_backward_f32_params.threads_0 * max_pool_3x3_backward_f32_params.threads_1 * max_pool_3x3_backward_f32_params.threads_2 * max_pool_3x3_backward_f32_params.threads_3 {
         return;
     }
-    let col = i32(u32(index) % u32(max_pool_3x3_backward_f32_params.threads_3));
+    let strip = i32(u32(index) % u32(max_pool_3x3_backward_f32_params.threads_3));
     let index_1 = i32(u32(index) / u32(max_pool_3x3_backward_f32_params.threads_3));
     let band = i32(u32(index_1) % u32(max_pool_3x3_backward_f32_params.threads_2));
     let index_2 = i32(u32(index_1) / u32(max_pool_3x3_backward_f32_params.threads_2));
     let channel = i32(u32(index_2) % u32(max_pool_3x3_backward_f32_params.threads_1));
     let image = i32(u32(index_2) / u32(max_pool_3x3_backward_f32_params.threads_1));
-    let t = max(col + max_pool_3x3_backward_f32_params.pad_left, 0);  // kernels.py:143
-    let last_col = t >> 1u;
-    let col_phase = t & 1;
-    let plane = (image * max_pool_3x3_backward_f32_params.out_extent_1 + channel) * max_pool_3x3_backward_f32_params.out_extent_2;  // kernels.py:144
-    let own = (plane + min(max(band * 2 - max_pool_3x3_backward_f32_params.pad_top, 0), max_pool_3x3_backward_f32_params.out_extent_2 - 1)) * max_pool_3x3_backward_f32_params.out_extent_3 + col;  // kernels.py:151
-    var total = 0.0;  // kernels.py:152
-    for (var up = 0; up < 2; up++) {  // kernels.py:153
-        let row = band - up;  // kernels.py:156
-        let row_1 = max(min(row, max_pool_3x3_backward_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var back = 0; back < 2; back++) {  // kernels.py:154
-            let across = col_phase + back * 2;  // kernels.py:155
-            let col_1 = last_col - back;  // kernels.py:156
-            let column = max(min(col_1, max_pool_3x3_backward_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = max_pool_3x3_backward_f32_x[((image * max_pool_3x3_backward_f32_params.x_extent_1 + channel) * max_pool_3x3_backward_f32_params.x_extent_2 + row_1) * max_pool_3x3_backward_f32_params.x_extent_3 + column];  // kernels.py:157
-            var covers = (row_1 == row) & (column == col_1);  // kernels.py:158
-            covers = covers & (true & (across < 3));  // kernels.py:159
-            covers = covers & (max_pool_3x3_backward_f32_indices[((image * max_pool_3x3_backward_f32_params.indices_extent_1 + channel) * max_pool_3x3_backward_f32_params.indices_extent_2 + row_1) * max_pool_3x3_backward_f32_params.indices_extent_3 + column] == own);  // kernels.py:161
-            total += select(0.0, value, covers);  // kernels.py:168
+    let top = band * 2;  // kernels.py:221
+    let plane = (image * max_pool_3x3_backward_f32_params.out_extent_1 + channel) * max_pool_3x3_backward_f32_params.out_extent_2;
+    let own = (plane + min(top, max_pool_3x3_backward_f32_params.out_extent_2 - 1)) * max_pool_3x3_backward_f32_params.out_extent_3 + strip;  // kernels.py:225
+    let t = strip + 1;  // kernels.py:168
+    let last_col_0 = t >> 1u;
+    let last_col_1 = t & 1;
+    var total = 0.0;  // kernels.py:184
+    for (var up = 0; up < 2; up++) {  // kernels.py:186
+        let row = nearest(band - up, max_pool_3x3_backward_f32_params.x_extent_2);  // kernels.py:187
+        let down = 1 + up * 2;
+        var line = 0.0;
+        for (var back = 0; back < 2; back++) {  // kernels.py:188
+            let col = nearest(last_col_0 - back, max_pool_3x3_backward_f32_params.x_extent_3);  // kernels.py:189
+            let across = last_col_1 + back * 2;
+            let value = max_pool_3x3_backward_f32_x[((image * max_pool_3x3_backward_f32_params.x_extent_1 + channel) * max_pool_3x3_backward_f32_params.x_extent_2 + row) * max_pool_3x3_backward_f32_params.x_extent_3 + col];  // kernels.py:190
+            var covers = (col == last_col_0 - back) & (across < 3);  // kernels.py:191
+            covers = covers & (max_pool_3x3_backward_f32_indices[((image * max_pool_3x3_backward_f32_params.indices_extent_1 + channel) * max_pool_3x3_backward_f32_params.indices_extent_2 + row) * max_pool_3x3_backward_f32_params.indices_extent_3 + col] == own);  // kernels.py:193
+            line += select(0.0, value, covers);  // kernels.py:199
         }
+        total += select(0.0, line, (row == band - up) & (down < 3));  // kernels.py:204
     }
-    let own_1 = (plane + min(max(band * 2 + 1 - max_pool_3x3_backward_f32_params.pad_top, 0), max_pool_3x3_backward_f32_params.out_extent_2 - 1)) * max_pool_3x3_backward_f32_params.out_extent_3 + col;  // kernels.py:151
-    var total_1 = 0.0;  // kernels.py:152
-    for (var up = 0; up < 2; up++) {  // kernels.py:153
-        let down = 1 + up * 2;  // kernels.py:155
-        let row = band - up;  // kernels.py:156
-        let row_1 = max(min(row, max_pool_3x3_backward_f32_params.x_extent_2 - 1), 0);  // kernels.py:32
-        for (var back = 0; back < 2; back++) {  // kernels.py:154
-            let across = col_phase + back * 2;  // kernels.py:155
-            let col_1 = last_col - back;  // kernels.py:156
-            let column = max(min(col_1, max_pool_3x3_backward_f32_params.x_extent_3 - 1), 0);  // kernels.py:32
-            let value = max_pool_3x3_backward_f32_x[((image * max_pool_3x3_backward_f32_params.x_extent_1 + channel) * max_pool_3x3_backward_f32_params.x_extent_2 + row_1) * max_pool_3x3_backward_f32_params.x_extent_3 + column];  // kernels.py:157
-            var covers = (row_1 == row) & (column == col_1);  // kernels.py:158
-            covers = covers & ((down < 3) & (across < 3));  // kernels.py:159
-            covers = covers & (max_pool_3x3_backward_f32_indices[((image * max_pool_3x3_backward_f32_params.indices_extent_1 + channel) * max_pool_3x3_backward_f32_params.indices_extent_2 + row_1) * max_pool_3x3_backward_f32_params.indices_extent_3 + column] == own_1);  // kernels.py:161
-            total_1 += select(0.0, value, covers);  // kernels.py:168
+    let own_1 = (plane + min(top + 1, max_pool_3x3_backward_f32_params.out_extent_2 - 1)) * max_pool_3x3_backward_f32_params.out_extent_3 + strip;  // kernels.py:225
+    let last_row_0 = band + 1;  // kernels.py:167
+    let last_col_0_1 = t >> 1u;  // kernels.py:168
+    let last_col_1_1 = t & 1;
+    var total_1 = 0.0;  // kernels.py:184
+    for (var up = 0; up < 2; up++) {  // kernels.py:186
+        let row = nearest(last_row_0 - up, max_pool_3x3_backward_f32_params.x_extent_2);  // kernels.py:187
+        var line = 0.0;
+        for (var back = 0; back < 2; back++) {  // kernels.py:188
+            let col = nearest(last_col_0_1 - back, max_pool_3x3_backward_f32_params.x_extent_3);  // kernels.py:189
+            let across = last_col_1_1 + back * 2;
+            let value = max_pool_3x3_backward_f32_x[((image * max_pool_3x3_backward_f32_params.x_extent_1 + channel) * max_pool_3x3_backward_f32_params.x_extent_2 + row) * max_pool_3x3_backward_f32_params.x_extent_3 + col];  // kernels.py:190
+            var covers = (col == last_col_0_1 - back) & (across < 3);  // kernels.py:191
+            covers = covers & (max_pool_3x3_backward_f32_indices[((image * max_pool_3x3_backward_f32_params.indices_extent_1 + channel) * max_pool_3x3_backward_f32_params.indices_extent_2 + row) * max_pool_3x3_backward_f32_params.indices_extent_3 + col] == own_1);  // kernels.py:193
+            line += select(0.0, value, covers);  // kernels.py:199
         }
+        total_1 += select(0.0, line, (row == last_row_0 - up) & true);  // kernels.py:204
     }
-    let t_1 = band * 2 - max_pool_3x3_backward_f32_params.pad_top;  // kernels.py:171
-    if 0 <= t_1 && t_1 < max_pool_3x3_backward_f32_params.out_extent_2 {
-        max_pool_3x3_backward_f32_out[(plane + t_1) * max_pool_3x3_backward_f32_params.out_extent_3 + col] = total;  // kernels.py:172
+    if top < max_pool_3x3_backward_f32_params.out_extent_2 {  // kernels.py:230
+        max_pool_3x3_backward_f32_out[(plane + top) * max_pool_3x3_backward_f32_params.out_extent_3 + strip] = total;  // kernels.py:232
     }
-    let t_2 = band * 2 + 1 - max_pool_3x3_backward_f32_params.pad_top;  // kernels.py:171
-    if 0 <= t_2 && t_2 < max_pool_3x3_backward_f32_params.out_extent_2 {
-        max_pool_3x3_backward_f32_out[(plane + t_2) * max_pool_3x3_backward_f32_params.out_extent_3 + col] = total_1;  // kernels.py:172
+    if top + 1 < max_pool_3x3_backward_f32_params.out_extent_2 {  // kernels.py:230
+        max_pool_3x3_backward_f32_out[(plane + (top + 1)) * max_pool_3x3_backward_f32_params.out_extent_3 + strip] = total_1;  // kernels.py:232
     }
 }
 
@@ -309,7 +296,7 @@ struct adaptive_avg_pool_f32_Params {
 @group(0) @binding(2) var<uniform> adaptive_avg_pool_f32_params: adaptive_avg_pool_f32_Params;
 
 // The mean of each of out's bins of x, or its gradient if x has the bins. Launch out's shape.
-// From kernels.py:182
+// From kernels.py:242
 @compute @workgroup_size(128)
 fn adaptive_avg_pool_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -326,21 +313,21 @@ fn adaptive_avg_pool_f32(
     let index_2 = i32(u32(index_1) / u32(adaptive_avg_pool_f32_params.threads_2));
     let channel = i32(u32(index_2) % u32(adaptive_avg_pool_f32_params.threads_1));
     let image = i32(u32(index_2) / u32(adaptive_avg_pool_f32_params.threads_1));
-    let parts = adaptive_avg_pool_f32_params.out_extent_2;  // kernels.py:185
+    let parts = adaptive_avg_pool_f32_params.out_extent_2;  // kernels.py:245
     let others = adaptive_avg_pool_f32_params.x_extent_2;
-    let top = row * others / max(parts, 1);  // kernels.py:178
+    let top = row * others / max(parts, 1);  // kernels.py:238
     let bottom = floor_divide((row + 1) * others - 1, max(parts, 1)) + 1;
-    let parts_1 = adaptive_avg_pool_f32_params.out_extent_3;  // kernels.py:186
+    let parts_1 = adaptive_avg_pool_f32_params.out_extent_3;  // kernels.py:246
     let others_1 = adaptive_avg_pool_f32_params.x_extent_3;
-    let left = col * others_1 / max(parts_1, 1);  // kernels.py:178
+    let left = col * others_1 / max(parts_1, 1);  // kernels.py:238
     let right = floor_divide((col + 1) * others_1 - 1, max(parts_1, 1)) + 1;
-    var total = 0.0;  // kernels.py:187
-    for (var down = top; down < bottom; down++) {  // kernels.py:188
-        var line = 0.0;  // kernels.py:189
-        for (var across = left; across < right; across++) {  // kernels.py:190
-            line += adaptive_avg_pool_f32_x[((image * adaptive_avg_pool_f32_params.x_extent_1 + channel) * adaptive_avg_pool_f32_params.x_extent_2 + down) * adaptive_avg_pool_f32_params.x_extent_3 + across] / 1.0;  // kernels.py:192
+    var total = 0.0;  // kernels.py:247
+    for (var down = top; down < bottom; down++) {  // kernels.py:248
+        var line = 0.0;  // kernels.py:249
+        for (var across = left; across < right; across++) {  // kernels.py:250
+            line += adaptive_avg_pool_f32_x[((image * adaptive_avg_pool_f32_params.x_extent_1 + channel) * adaptive_avg_pool_f32_params.x_extent_2 + down) * adaptive_avg_pool_f32_params.x_extent_3 + across] / 1.0;  // kernels.py:252
         }
-        total += line / 1.0;  // kernels.py:194
+        total += line / 1.0;  // kernels.py:254
     }
-    adaptive_avg_pool_f32_out[((image * adaptive_avg_pool_f32_params.out_extent_1 + channel) * adaptive_avg_pool_f32_params.out_extent_2 + row) * adaptive_avg_pool_f32_params.out_extent_3 + col] = ff_divide(total, f32((bottom - top) * (right - left)));  // kernels.py:195
+    adaptive_avg_pool_f32_out[((image * adaptive_avg_pool_f32_params.out_extent_1 + channel) * adaptive_avg_pool_f32_params.out_extent_2 + row) * adaptive_avg_pool_f32_params.out_extent_3 + col] = ff_divide(total, f32((bottom - top) * (right - left)));  // kernels.py:255
 }

@@ -33,7 +33,7 @@ fn divide(a: f32, b: f32) -> f32 {
     var bits = (u32(exponent - 1) << 23u) + ((quotient + 1u) >> 1u);  // ggml.py:40
     if top >= 0x7F800000u {  // ggml.py:41
         bits = top;  // ggml.py:42
-    } else if top < 0x800000u || bottom < 0x800000u || bottom >= 0x7F800000u || exponent < 1 {
+    } else if (top < 0x800000u) | (bottom < 0x800000u) | (bottom >= 0x7F800000u) | (exponent < 1) {
         bits = 0u;  // ggml.py:44
     }
     return bitcast<f32>(bits | ((bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u));  // ggml.py:45
@@ -2465,15 +2465,15 @@ fn dequantize_q4_0_f32(
     dequantize_q4_0_f32_x[block * dequantize_q4_0_f32_params.x_extent_1 + first] = scale * f32(nibble - 8);  // ggml.py:111
     let position = first + 1;
     let scale_1 = unpack2x16float(u32(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_1 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position & 15))) & 3) * 8)) & 255u), (position >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_1 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_0_f32_x[block * dequantize_q4_0_f32_params.x_extent_1 + position] = scale_1 * f32(nibble_1 - 8);  // ggml.py:111
     let position_1 = first + 2;
     let scale_2 = unpack2x16float(u32(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_2 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_1 & 15))) & 3) * 8)) & 255u), (position_1 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_2 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_1 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_0_f32_x[block * dequantize_q4_0_f32_params.x_extent_1 + position_1] = scale_2 * f32(nibble_2 - 8);  // ggml.py:111
     let position_2 = first + 3;
     let scale_3 = unpack2x16float(u32(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_3 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_2 & 15))) & 3) * 8)) & 255u), (position_2 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_3 = shift_right(i32((dequantize_q4_0_f32_data[(block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_params.data_extent_1 + (2 + (position_2 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_0_f32_x[block * dequantize_q4_0_f32_params.x_extent_1 + position_2] = scale_3 * f32(nibble_3 - 8);  // ggml.py:111
 }
 
@@ -2513,15 +2513,15 @@ fn dequantize_q4_0_f32_wide_rows(
     let t = scale * f32(nibble - 8);  // formats.py:40
     let position = first + 1;  // ggml.py:111
     let scale_1 = unpack2x16float(u32(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_1 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position & 15))) & 3) * 8)) & 255u), (position >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_1 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     let t_1 = scale_1 * f32(nibble_1 - 8);  // formats.py:40
     let position_1 = first + 2;  // ggml.py:111
     let scale_2 = unpack2x16float(u32(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_2 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_1 & 15))) & 3) * 8)) & 255u), (position_1 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_2 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_1 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     let t_2 = scale_2 * f32(nibble_2 - 8);  // formats.py:40
     let position_2 = first + 3;  // ggml.py:111
     let scale_3 = unpack2x16float(u32(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_3 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_2 & 15))) & 3) * 8)) & 255u), (position_2 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_3 = shift_right(i32((dequantize_q4_0_f32_wide_rows_data[(block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_0_f32_wide_rows_params.data_extent_1 + (2 + (position_2 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_0_f32_wide_rows_x[(block * dequantize_q4_0_f32_wide_rows_params.x_extent_1 + first) >> 2u] = vec4<f32>(  // ggml.py:111
         t,
         t_1,
@@ -2565,15 +2565,15 @@ fn dequantize_q4_1_f32(
     dequantize_q4_1_f32_x[block * dequantize_q4_1_f32_params.x_extent_1 + first] = scale * f32(nibble) + unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 2) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 2) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 3) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 3) & 3) * 8)) & 255u) << 8u))).x;  // ggml.py:111
     let position = first + 1;
     let scale_1 = unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_1 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position & 15))) & 3) * 8)) & 255u), (position >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_1 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_1_f32_x[block * dequantize_q4_1_f32_params.x_extent_1 + position] = scale_1 * f32(nibble_1) + unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 2) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 2) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 3) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 3) & 3) * 8)) & 255u) << 8u))).x;  // ggml.py:111
     let position_1 = first + 2;
     let scale_2 = unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_2 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_1 & 15))) & 3) * 8)) & 255u), (position_1 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_2 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_1 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_1_f32_x[block * dequantize_q4_1_f32_params.x_extent_1 + position_1] = scale_2 * f32(nibble_2) + unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 2) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 2) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 3) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 3) & 3) * 8)) & 255u) << 8u))).x;  // ggml.py:111
     let position_2 = first + 3;
     let scale_3 = unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 1) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 1) & 3) * 8)) & 255u) << 8u))).x;  // formats.py:28
-    let nibble_3 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_2 & 15))) & 3) * 8)) & 255u), (position_2 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_3 = shift_right(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + (4 + (position_2 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_1_f32_x[block * dequantize_q4_1_f32_params.x_extent_1 + position_2] = scale_3 * f32(nibble_3) + unpack2x16float(u32(i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 2) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 2) & 3) * 8)) & 255u) | (i32((dequantize_q4_1_f32_data[(block * dequantize_q4_1_f32_params.data_extent_1 + 3) >> 2u] >> u32(((block * dequantize_q4_1_f32_params.data_extent_1 + 3) & 3) * 8)) & 255u) << 8u))).x;  // ggml.py:111
 }
 
@@ -2618,13 +2618,13 @@ fn dequantize_q4_1_f32_wide_rows(
     let t = unpack2x16float(u32(data_2 | (data_3 << 8u))).x;  // formats.py:28
     let t_1 = scale * f32(nibble) + t;  // formats.py:41
     let position = first + 1;  // ggml.py:111
-    let nibble_1 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position & 15))) & 3) * 8)) & 255u), (position >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_1 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     let t_2 = scale * f32(nibble_1) + t;  // formats.py:41
     let position_1 = first + 2;  // ggml.py:111
-    let nibble_2 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_1 & 15))) & 3) * 8)) & 255u), (position_1 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_2 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_1 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_1 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     let t_3 = scale * f32(nibble_2) + t;  // formats.py:41
     let position_2 = first + 3;  // ggml.py:111
-    let nibble_3 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_2 & 15))) & 3) * 8)) & 255u), (position_2 >> 4u) * 4) & 15;  // formats.py:38
+    let nibble_3 = shift_right(i32((dequantize_q4_1_f32_wide_rows_data[(block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_2 & 15))) >> 2u] >> u32(((block * dequantize_q4_1_f32_wide_rows_params.data_extent_1 + (4 + (position_2 & 15))) & 3) * 8)) & 255u), (first >> 4u) * 4) & 15;  // formats.py:38
     dequantize_q4_1_f32_wide_rows_x[(block * dequantize_q4_1_f32_wide_rows_params.x_extent_1 + first) >> 2u] = vec4<f32>(  // ggml.py:111
         t_1,
         t_2,

@@ -61,19 +61,19 @@ fn matmul_q4_0_f32(
         for (var part_1 = 0; part_1 < 2; part_1++) {
             let line = part_1 * 16 + (tid >> 2u);
             var x_tile = 0.0;
-            if u32(item + line) < u32(params.x_extent_0) && u32(start) < u32(params.x_extent_1) {  // ggml_matmul.py:42
+            if (u32(item + line) < u32(params.x_extent_0)) & (u32(start) < u32(params.x_extent_1)) {  // ggml_matmul.py:42
                 x_tile = x[(item + line) * params.x_extent_1 + start];
             }
             var x_tile_1 = 0.0;
-            if u32(item + line) < u32(params.x_extent_0) && u32(start + 1) < u32(params.x_extent_1) {
+            if (u32(item + line) < u32(params.x_extent_0)) & (u32(start + 1) < u32(params.x_extent_1)) {
                 x_tile_1 = x[(item + line) * params.x_extent_1 + (start + 1)];
             }
             var x_tile_2 = 0.0;
-            if u32(item + line) < u32(params.x_extent_0) && u32(start + 2) < u32(params.x_extent_1) {
+            if (u32(item + line) < u32(params.x_extent_0)) & (u32(start + 2) < u32(params.x_extent_1)) {
                 x_tile_2 = x[(item + line) * params.x_extent_1 + (start + 2)];
             }
             var x_tile_3 = 0.0;
-            if u32(item + line) < u32(params.x_extent_0) && u32(start + 3) < u32(params.x_extent_1) {
+            if (u32(item + line) < u32(params.x_extent_0)) & (u32(start + 3) < u32(params.x_extent_1)) {
                 x_tile_3 = x[(item + line) * params.x_extent_1 + (start + 3)];
             }
             ahead_1[part_1 * 4] = x_tile;
@@ -144,19 +144,19 @@ fn matmul_q4_0_f32(
             for (var part_1 = 0; part_1 < 2; part_1++) {
                 let line = part_1 * 16 + (tid >> 2u);
                 var x_tile = 0.0;
-                if u32(item + line) < u32(params.x_extent_0) && u32(k_1 + start) < u32(params.x_extent_1) {  // ggml_matmul.py:42
+                if (u32(item + line) < u32(params.x_extent_0)) & (u32(k_1 + start) < u32(params.x_extent_1)) {  // ggml_matmul.py:42
                     x_tile = x[(item + line) * params.x_extent_1 + (k_1 + start)];
                 }
                 var x_tile_1 = 0.0;
-                if u32(item + line) < u32(params.x_extent_0) && u32(k_1 + (start + 1)) < u32(params.x_extent_1) {
+                if (u32(item + line) < u32(params.x_extent_0)) & (u32(k_1 + (start + 1)) < u32(params.x_extent_1)) {
                     x_tile_1 = x[(item + line) * params.x_extent_1 + (k_1 + (start + 1))];
                 }
                 var x_tile_2 = 0.0;
-                if u32(item + line) < u32(params.x_extent_0) && u32(k_1 + (start + 2)) < u32(params.x_extent_1) {
+                if (u32(item + line) < u32(params.x_extent_0)) & (u32(k_1 + (start + 2)) < u32(params.x_extent_1)) {
                     x_tile_2 = x[(item + line) * params.x_extent_1 + (k_1 + (start + 2))];
                 }
                 var x_tile_3 = 0.0;
-                if u32(item + line) < u32(params.x_extent_0) && u32(k_1 + (start + 3)) < u32(params.x_extent_1) {
+                if (u32(item + line) < u32(params.x_extent_0)) & (u32(k_1 + (start + 3)) < u32(params.x_extent_1)) {
                     x_tile_3 = x[(item + line) * params.x_extent_1 + (k_1 + (start + 3))];
                 }
                 ahead_1[part_1 * 4] = x_tile;
@@ -264,7 +264,7 @@ fn matmul_q4_0_f32(
     }
     for (var i = 0; i < 4; i++) {  // ggml_matmul.py:49
         for (var j = 0; j < 4; j++) {
-            if u32(item + (i * 8 + thread_row)) < u32(params.out_extent_0) && u32(row + (j * 8 + thread_col)) < u32(params.out_extent_1) {
+            if (u32(item + (i * 8 + thread_row)) < u32(params.out_extent_0)) & (u32(row + (j * 8 + thread_col)) < u32(params.out_extent_1)) {
                 out[(item + (i * 8 + thread_row)) * params.out_extent_1 + (row + (j * 8 + thread_col))] = acc[i * 4 + j];
             }
         }
@@ -336,7 +336,7 @@ fn matmul_q4_0_f32_wide_rows(
             var x_tile_1 = 0.0;
             var x_tile_2 = 0.0;
             var x_tile_3 = 0.0;
-            if u32(item + line) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_0) && u32(start) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_1) {  // ggml_matmul.py:42
+            if (u32(item + line) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_0)) & (u32(start) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_1)) {  // ggml_matmul.py:42
                 let x_run = matmul_q4_0_f32_wide_rows_x[((item + line) * matmul_q4_0_f32_wide_rows_params.x_extent_1 + start) >> 2u];
                 x_tile = x_run.x;
                 x_tile_1 = x_run.y;
@@ -414,7 +414,7 @@ fn matmul_q4_0_f32_wide_rows(
                 var x_tile_1 = 0.0;
                 var x_tile_2 = 0.0;
                 var x_tile_3 = 0.0;
-                if u32(item + line) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_0) && u32(k_1 + start) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_1) {  // ggml_matmul.py:42
+                if (u32(item + line) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_0)) & (u32(k_1 + start) < u32(matmul_q4_0_f32_wide_rows_params.x_extent_1)) {  // ggml_matmul.py:42
                     let x_run = matmul_q4_0_f32_wide_rows_x[((item + line) * matmul_q4_0_f32_wide_rows_params.x_extent_1 + (k_1 + start)) >> 2u];
                     x_tile = x_run.x;
                     x_tile_1 = x_run.y;
@@ -526,7 +526,7 @@ fn matmul_q4_0_f32_wide_rows(
     }
     for (var i = 0; i < 4; i++) {  // ggml_matmul.py:49
         for (var j = 0; j < 4; j++) {
-            if u32(item + (i * 8 + thread_row)) < u32(matmul_q4_0_f32_wide_rows_params.out_extent_0) && u32(row + (j * 8 + thread_col)) < u32(matmul_q4_0_f32_wide_rows_params.out_extent_1) {
+            if (u32(item + (i * 8 + thread_row)) < u32(matmul_q4_0_f32_wide_rows_params.out_extent_0)) & (u32(row + (j * 8 + thread_col)) < u32(matmul_q4_0_f32_wide_rows_params.out_extent_1)) {
                 matmul_q4_0_f32_wide_rows_out[(item + (i * 8 + thread_row)) * matmul_q4_0_f32_wide_rows_params.out_extent_1 + (row + (j * 8 + thread_col))] = acc[i * 4 + j];
             }
         }

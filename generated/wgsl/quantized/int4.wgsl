@@ -74,13 +74,13 @@ fn unpack_i4x8_i32_wide_rows(
     let col = index_1 * 4;
     if col + 3 < unpack_i4x8_i32_wide_rows_params.threads_1 {
         let values_0 = (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + (col >> 3u)]) << u32(28 - 4 * (col & 7))) >> 28u;  // int4.py:45
-        let values_1 = (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + ((col + 1) >> 3u)]) << u32(28 - 4 * ((col + 1) & 7))) >> 28u;
-        let values_2 = (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + ((col + 2) >> 3u)]) << u32(28 - 4 * ((col + 2) & 7))) >> 28u;
+        let values_1 = (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + (col >> 3u)]) << u32(28 - 4 * ((col + 1) & 7))) >> 28u;
+        let values_2 = (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + (col >> 3u)]) << u32(28 - 4 * ((col + 2) & 7))) >> 28u;
         unpack_i4x8_i32_wide_rows_values[(row * unpack_i4x8_i32_wide_rows_params.values_extent_1 + col) >> 2u] = vec4<i32>(
             values_0,
             values_1,
             values_2,
-            (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + ((col + 3) >> 3u)]) << u32(28 - 4 * ((col + 3) & 7))) >> 28u
+            (i32(unpack_i4x8_i32_wide_rows_words[row * unpack_i4x8_i32_wide_rows_params.words_extent_1 + (col >> 3u)]) << u32(28 - 4 * ((col + 3) & 7))) >> 28u
         );
     } else {
         for (var col_1 = col; col_1 < min(col + 4, unpack_i4x8_i32_wide_rows_params.threads_1); col_1++) {
@@ -642,19 +642,19 @@ fn i4x8_tiled_matmul_f32(
         let line = tid >> 1u;
         let start = (tid & 1) * 4;
         var planes_tile = 0u;
-        if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {  // int4.py:117
+        if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {  // int4.py:117
             planes_tile = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + start];
         }
         var planes_tile_1 = 0u;
-        if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_1 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 1)];
         }
         var planes_tile_2 = 0u;
-        if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_2 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 2)];
         }
         var planes_tile_3 = 0u;
-        if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_3 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 3)];
         }
         ahead_2[0] = planes_tile;
@@ -662,19 +662,19 @@ fn i4x8_tiled_matmul_f32(
         ahead_2[2] = planes_tile_2;
         ahead_2[3] = planes_tile_3;
         var words = 0u;
-        if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(start) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {  // int4.py:116
+        if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(start) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {  // int4.py:116
             words = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + start];
         }
         var words_1 = 0u;
-        if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+        if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
             words_1 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (start + 1)];
         }
         var words_2 = 0u;
-        if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+        if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
             words_2 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (start + 2)];
         }
         var words_3 = 0u;
-        if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+        if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
             words_3 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (start + 3)];
         }
         ahead[0] = words;
@@ -682,19 +682,19 @@ fn i4x8_tiled_matmul_f32(
         ahead[2] = words_2;
         ahead[3] = words_3;
         var planes_tile_4 = 0u;
-        if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {  // int4.py:118
+        if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {  // int4.py:118
             planes_tile_4 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + start];
         }
         var planes_tile_5 = 0u;
-        if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 1) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_5 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 1)];
         }
         var planes_tile_6 = 0u;
-        if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 2) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_6 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 2)];
         }
         var planes_tile_7 = 0u;
-        if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+        if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(start + 3) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
             planes_tile_7 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (start + 3)];
         }
         ahead_1[0] = planes_tile_4;
@@ -739,19 +739,19 @@ fn i4x8_tiled_matmul_f32(
             let line = tid >> 1u;
             let start = (tid & 1) * 4;
             var planes_tile = 0u;
-            if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {  // int4.py:117
+            if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {  // int4.py:117
                 planes_tile = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + start)];
             }
             var planes_tile_1 = 0u;
-            if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_1 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 1))];
             }
             var planes_tile_2 = 0u;
-            if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_2 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 2))];
             }
             var planes_tile_3 = 0u;
-            if 0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (0u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_3 = i4x8_tiled_matmul_f32_planes[(item + line) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 3))];
             }
             ahead_2[0] = planes_tile;
@@ -759,19 +759,19 @@ fn i4x8_tiled_matmul_f32(
             ahead_2[2] = planes_tile_2;
             ahead_2[3] = planes_tile_3;
             var words = 0u;
-            if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {  // int4.py:116
+            if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {  // int4.py:116
                 words = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (k_1 + start)];
             }
             var words_1 = 0u;
-            if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+            if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
                 words_1 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (k_1 + (start + 1))];
             }
             var words_2 = 0u;
-            if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+            if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
                 words_2 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (k_1 + (start + 2))];
             }
             var words_3 = 0u;
-            if u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0) && u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1) {
+            if (u32(row + line) < u32(i4x8_tiled_matmul_f32_params.weights_extent_0)) & (u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.weights_extent_1)) {
                 words_3 = i4x8_tiled_matmul_f32_weights[(row + line) * i4x8_tiled_matmul_f32_params.weights_extent_1 + (k_1 + (start + 3))];
             }
             ahead[0] = words;
@@ -779,19 +779,19 @@ fn i4x8_tiled_matmul_f32(
             ahead[2] = words_2;
             ahead[3] = words_3;
             var planes_tile_4 = 0u;
-            if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {  // int4.py:118
+            if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {  // int4.py:118
                 planes_tile_4 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + start)];
             }
             var planes_tile_5 = 0u;
-            if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 1)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_5 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 1))];
             }
             var planes_tile_6 = 0u;
-            if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 2)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_6 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 2))];
             }
             var planes_tile_7 = 0u;
-            if 1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1) && u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2) {
+            if (1u < u32(i4x8_tiled_matmul_f32_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_params.planes_extent_1)) & (u32(k_1 + (start + 3)) < u32(i4x8_tiled_matmul_f32_params.planes_extent_2)) {
                 planes_tile_7 = i4x8_tiled_matmul_f32_planes[(i4x8_tiled_matmul_f32_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_params.planes_extent_2 + (k_1 + (start + 3))];
             }
             ahead_1[0] = planes_tile_4;
@@ -888,7 +888,7 @@ fn i4x8_tiled_matmul_f32(
     }
     for (var i = 0; i < 4; i++) {  // int4.py:119
         for (var j = 0; j < 4; j++) {
-            if u32(item + (i * 8 + thread_row)) < u32(i4x8_tiled_matmul_f32_params.out_extent_0) && u32(row + (j * 8 + thread_col)) < u32(i4x8_tiled_matmul_f32_params.out_extent_1) {
+            if (u32(item + (i * 8 + thread_row)) < u32(i4x8_tiled_matmul_f32_params.out_extent_0)) & (u32(row + (j * 8 + thread_col)) < u32(i4x8_tiled_matmul_f32_params.out_extent_1)) {
                 i4x8_tiled_matmul_f32_out[(item + (i * 8 + thread_row)) * i4x8_tiled_matmul_f32_params.out_extent_1 + (row + (j * 8 + thread_col))] = f32(acc[i * 4 + j] >> 4u) * row_scale[j] * batch_scale[i];
             }
         }
@@ -991,7 +991,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
         var planes_tile_1 = 0u;
         var planes_tile_2 = 0u;
         var planes_tile_3 = 0u;
-        if 0u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1) && u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2) {  // int4.py:117
+        if (0u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1)) & (u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2)) {  // int4.py:117
             let planes_run = i4x8_tiled_matmul_f32_wide_rows_planes[((item + line) * i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2 + start) >> 2u];
             planes_tile = planes_run.x;
             planes_tile_1 = planes_run.y;
@@ -1006,7 +1006,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
         var words_1 = 0u;
         var words_2 = 0u;
         var words_3 = 0u;
-        if u32(row + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_0) && u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1) {  // int4.py:116
+        if (u32(row + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_0)) & (u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1)) {  // int4.py:116
             let weights_run = i4x8_tiled_matmul_f32_wide_rows_weights[((row + line) * i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1 + start) >> 2u];
             words = weights_run.x;
             words_1 = weights_run.y;
@@ -1021,7 +1021,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
         var planes_tile_5 = 0u;
         var planes_tile_6 = 0u;
         var planes_tile_7 = 0u;
-        if 1u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1) && u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2) {  // int4.py:118
+        if (1u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1)) & (u32(start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2)) {  // int4.py:118
             let planes_run = i4x8_tiled_matmul_f32_wide_rows_planes[((i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2 + start) >> 2u];
             planes_tile_4 = planes_run.x;
             planes_tile_5 = planes_run.y;
@@ -1073,7 +1073,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
             var planes_tile_1 = 0u;
             var planes_tile_2 = 0u;
             var planes_tile_3 = 0u;
-            if 0u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2) {  // int4.py:117
+            if (0u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2)) {  // int4.py:117
                 let planes_run = i4x8_tiled_matmul_f32_wide_rows_planes[((item + line) * i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2 + (k_1 + start)) >> 2u];
                 planes_tile = planes_run.x;
                 planes_tile_1 = planes_run.y;
@@ -1088,7 +1088,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
             var words_1 = 0u;
             var words_2 = 0u;
             var words_3 = 0u;
-            if u32(row + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_0) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1) {  // int4.py:116
+            if (u32(row + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_0)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1)) {  // int4.py:116
                 let weights_run = i4x8_tiled_matmul_f32_wide_rows_weights[((row + line) * i4x8_tiled_matmul_f32_wide_rows_params.weights_extent_1 + (k_1 + start)) >> 2u];
                 words = weights_run.x;
                 words_1 = weights_run.y;
@@ -1103,7 +1103,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
             var planes_tile_5 = 0u;
             var planes_tile_6 = 0u;
             var planes_tile_7 = 0u;
-            if 1u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0) && u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1) && u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2) {  // int4.py:118
+            if (1u < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_0)) & (u32(item + line) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1)) & (u32(k_1 + start) < u32(i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2)) {  // int4.py:118
                 let planes_run = i4x8_tiled_matmul_f32_wide_rows_planes[((i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_1 + (item + line)) * i4x8_tiled_matmul_f32_wide_rows_params.planes_extent_2 + (k_1 + start)) >> 2u];
                 planes_tile_4 = planes_run.x;
                 planes_tile_5 = planes_run.y;
@@ -1204,7 +1204,7 @@ fn i4x8_tiled_matmul_f32_wide_rows(
     }
     for (var i = 0; i < 4; i++) {  // int4.py:119
         for (var j = 0; j < 4; j++) {
-            if u32(item + (i * 8 + thread_row)) < u32(i4x8_tiled_matmul_f32_wide_rows_params.out_extent_0) && u32(row + (j * 8 + thread_col)) < u32(i4x8_tiled_matmul_f32_wide_rows_params.out_extent_1) {
+            if (u32(item + (i * 8 + thread_row)) < u32(i4x8_tiled_matmul_f32_wide_rows_params.out_extent_0)) & (u32(row + (j * 8 + thread_col)) < u32(i4x8_tiled_matmul_f32_wide_rows_params.out_extent_1)) {
                 i4x8_tiled_matmul_f32_wide_rows_out[(item + (i * 8 + thread_row)) * i4x8_tiled_matmul_f32_wide_rows_params.out_extent_1 + (row + (j * 8 + thread_col))] = f32(acc[i * 4 + j] >> 4u) * row_scale[j] * batch_scale[i];
             }
         }

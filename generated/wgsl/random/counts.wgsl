@@ -120,16 +120,16 @@ fn count_events(law_trials: i32, law_p: f32, law_whole: i32, law_fraction: f32, 
         let c3_9 = c0_8 * 0xD2511F53u;
         let wait = standard_exponential(0u, c0_9);  // counts.py:104
         let left_1 = left - wait;  // counts.py:105
-        let count_2 = count + i32(left_1 > 0.0 && count < law_trials);  // counts.py:106
+        let count_2 = count + i32((left_1 > 0.0) & (count < law_trials));  // counts.py:106
         let wait_1 = standard_exponential(0u, c1_9);  // counts.py:104
         let left_2 = left_1 - wait_1;  // counts.py:105
-        let count_3 = count_2 + i32(left_2 > 0.0 && count_2 < law_trials);  // counts.py:106
+        let count_3 = count_2 + i32((left_2 > 0.0) & (count_2 < law_trials));  // counts.py:106
         let wait_2 = standard_exponential(0u, c2_9);  // counts.py:104
         let left_3 = left_2 - wait_2;  // counts.py:105
-        let count_4 = count_3 + i32(left_3 > 0.0 && count_3 < law_trials);  // counts.py:106
+        let count_4 = count_3 + i32((left_3 > 0.0) & (count_3 < law_trials));  // counts.py:106
         let wait_3 = standard_exponential(0u, c3_9);  // counts.py:104
         left = left_3 - wait_3;  // counts.py:105
-        count = count_4 + i32(left > 0.0 && count_4 < law_trials);  // counts.py:106
+        count = count_4 + i32((left > 0.0) & (count_4 < law_trials));  // counts.py:106
         if left <= 0.0 {  // counts.py:107
             break;  // counts.py:108
         }
@@ -398,16 +398,16 @@ fn count_events_1(law_trials: i32, law_p: f32, law_whole: i32, law_fraction: f32
         let c3_9 = c0_8 * 0xD2511F53u;
         let wait = standard_exponential(0u, c0_9);  // counts.py:104
         let left_1 = left - ff_divide(wait, f32(max(law_trials - count, 1)));  // counts.py:105
-        let count_2 = count + i32(left_1 > 0.0 && count < law_trials);  // counts.py:106
+        let count_2 = count + i32((left_1 > 0.0) & (count < law_trials));  // counts.py:106
         let wait_1 = standard_exponential(0u, c1_9);  // counts.py:104
         let left_2 = left_1 - ff_divide(wait_1, f32(max(law_trials - count_2, 1)));  // counts.py:105
-        let count_3 = count_2 + i32(left_2 > 0.0 && count_2 < law_trials);  // counts.py:106
+        let count_3 = count_2 + i32((left_2 > 0.0) & (count_2 < law_trials));  // counts.py:106
         let wait_2 = standard_exponential(0u, c2_9);  // counts.py:104
         let left_3 = left_2 - ff_divide(wait_2, f32(max(law_trials - count_3, 1)));  // counts.py:105
-        let count_4 = count_3 + i32(left_3 > 0.0 && count_3 < law_trials);  // counts.py:106
+        let count_4 = count_3 + i32((left_3 > 0.0) & (count_3 < law_trials));  // counts.py:106
         let wait_3 = standard_exponential(0u, c3_9);  // counts.py:104
         left = left_3 - ff_divide(wait_3, f32(max(law_trials - count_4, 1)));  // counts.py:105
-        count = count_4 + i32(left > 0.0 && count_4 < law_trials);  // counts.py:106
+        count = count_4 + i32((left > 0.0) & (count_4 < law_trials));  // counts.py:106
         if left <= 0.0 {  // counts.py:107
             break;  // counts.py:108
         }

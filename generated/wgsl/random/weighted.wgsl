@@ -31,7 +31,7 @@ fn open_uniform(word_0: u32, word_1: u32) -> f32 {
 }
 
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -160,16 +160,16 @@ fn count_events(law_trials: i32, law_p: f32, law_whole: i32, law_fraction: f32, 
         let c3_9 = c0_8 * 0xD2511F53u;
         let wait = standard_exponential(0u, c0_9);  // counts.py:104
         let left_1 = left - ff_divide(wait, f32(max(law_trials - count, 1)));  // counts.py:105
-        let count_2 = count + i32(left_1 > 0.0 && count < law_trials);  // counts.py:106
+        let count_2 = count + i32((left_1 > 0.0) & (count < law_trials));  // counts.py:106
         let wait_1 = standard_exponential(0u, c1_9);  // counts.py:104
         let left_2 = left_1 - ff_divide(wait_1, f32(max(law_trials - count_2, 1)));  // counts.py:105
-        let count_3 = count_2 + i32(left_2 > 0.0 && count_2 < law_trials);  // counts.py:106
+        let count_3 = count_2 + i32((left_2 > 0.0) & (count_2 < law_trials));  // counts.py:106
         let wait_2 = standard_exponential(0u, c2_9);  // counts.py:104
         let left_3 = left_2 - ff_divide(wait_2, f32(max(law_trials - count_3, 1)));  // counts.py:105
-        let count_4 = count_3 + i32(left_3 > 0.0 && count_3 < law_trials);  // counts.py:106
+        let count_4 = count_3 + i32((left_3 > 0.0) & (count_3 < law_trials));  // counts.py:106
         let wait_3 = standard_exponential(0u, c3_9);  // counts.py:104
         left = left_3 - ff_divide(wait_3, f32(max(law_trials - count_4, 1)));  // counts.py:105
-        count = count_4 + i32(left > 0.0 && count_4 < law_trials);  // counts.py:106
+        count = count_4 + i32((left > 0.0) & (count_4 < law_trials));  // counts.py:106
         if left <= 0.0 {  // counts.py:107
             break;  // counts.py:108
         }
@@ -385,7 +385,7 @@ fn sum_weights(
     var chosen = false;
     if top == 1 {  // weighted.py:57
         let t = bitcast<u32>(sum_weights_tree[row * sum_weights_params.tree_extent_1 + 1]);
-        chosen = !(0u < t && t < 0x7F800000u);
+        chosen = !((0u < t) & (t < 0x7F800000u));
     } else {
         chosen = false;
     }
@@ -440,7 +440,7 @@ fn sum_weights_wide_rows(
     var chosen = false;
     if top == 1 {  // weighted.py:57
         let t = bitcast<u32>(sum_weights_wide_rows_tree[row * sum_weights_wide_rows_params.tree_extent_1 + 1]);
-        chosen = !(0u < t && t < 0x7F800000u);
+        chosen = !((0u < t) & (t < 0x7F800000u));
     } else {
         chosen = false;
     }
@@ -809,13 +809,13 @@ fn place_weights_f32(
     if k < place_weights_f32_params.probs_extent_1 {  // weighted.py:45
         let value = place_weights_f32_probs[row * place_weights_f32_params.probs_extent_1 + k];
         let bits = bitcast<u32>(value);  // weighted.py:35
-        if bits >= 0x7F800000u && bits != 0x80000000u {  // weighted.py:36
+        if (bits >= 0x7F800000u) & (bits != 0x80000000u) {  // weighted.py:36
             let earlier = atomicLoad(&place_weights_f32_status[0]);  // weighted.py:37
             if earlier == 0u {
                 atomicExchange(&place_weights_f32_status[0], 1u);
             }
         }
-        chosen = select(0.0, value, 0x800000u <= bits && bits < 0x7F800000u);  // weighted.py:45
+        chosen = select(0.0, value, (0x800000u <= bits) & (bits < 0x7F800000u));  // weighted.py:45
     } else {
         chosen = 0.0;
     }
@@ -856,13 +856,13 @@ fn race_keys_f32(
     let row = i32(u32(index) / u32(race_keys_f32_params.threads_1));
     let value = race_keys_f32_probs[row * race_keys_f32_params.probs_extent_1 + k];  // weighted.py:90
     let bits = bitcast<u32>(value);  // weighted.py:35
-    if bits >= 0x7F800000u && bits != 0x80000000u {  // weighted.py:36
+    if (bits >= 0x7F800000u) & (bits != 0x80000000u) {  // weighted.py:36
         let earlier = atomicLoad(&race_keys_f32_status[0]);  // weighted.py:37
         if earlier == 0u {
             atomicExchange(&race_keys_f32_status[0], 1u);
         }
     }
-    let bits_1 = bitcast<u32>(select(0.0, value, 0x800000u <= bits && bits < 0x7F800000u));  // weighted.py:90
+    let bits_1 = bitcast<u32>(select(0.0, value, (0x800000u <= bits) & (bits < 0x7F800000u)));  // weighted.py:90
     let index_1 = row * race_keys_f32_params.keys_extent_1 + k;  // weighted.py:91
     let count = u32(index_1);  // philox.py:45
     let c2 = high_product(count, 0xD2511F53u) ^ race_keys_f32_params.key1;  // philox.py:27
@@ -955,13 +955,13 @@ fn race_keys_f32_wide_rows(
     if k + 3 < race_keys_f32_wide_rows_params.threads_1 {
         let probs_run = race_keys_f32_wide_rows_probs[(row * race_keys_f32_wide_rows_params.probs_extent_1 + k) >> 2u];  // weighted.py:89
         let bits = bitcast<u32>(probs_run.x);  // weighted.py:35
-        if bits >= 0x7F800000u && bits != 0x80000000u {  // weighted.py:36
+        if (bits >= 0x7F800000u) & (bits != 0x80000000u) {  // weighted.py:36
             let earlier = atomicLoad(&race_keys_f32_wide_rows_status[0]);  // weighted.py:37
             if earlier == 0u {
                 atomicExchange(&race_keys_f32_wide_rows_status[0], 1u);
             }
         }
-        let bits_1 = bitcast<u32>(select(0.0, probs_run.x, 0x800000u <= bits && bits < 0x7F800000u));  // weighted.py:90
+        let bits_1 = bitcast<u32>(select(0.0, probs_run.x, (0x800000u <= bits) & (bits < 0x7F800000u)));  // weighted.py:90
         let index_2 = row * race_keys_f32_wide_rows_params.keys_extent_1 + k;  // weighted.py:91
         let count = u32(index_2);  // philox.py:45
         let c2 = high_product(count, 0xD2511F53u) ^ race_keys_f32_wide_rows_params.key1;  // philox.py:27
@@ -1016,13 +1016,13 @@ fn race_keys_f32_wide_rows(
         let wait = ff_divide(standard_exponential(0u, c0_7), bitcast<f32>((bits_1 & 0x7FFFFFu) | 0x3F800000u));  // weighted.py:92
         let keys_0 = select(0xFFFFFFFFu, bitcast<u32>(wait) + (0x7F800000u - (bits_1 & 0x7F800000u)), bits_1 != 0u);  // weighted.py:93
         let bits_2 = bitcast<u32>(probs_run.y);  // weighted.py:35
-        if bits_2 >= 0x7F800000u && bits_2 != 0x80000000u {  // weighted.py:36
+        if (bits_2 >= 0x7F800000u) & (bits_2 != 0x80000000u) {  // weighted.py:36
             let earlier = atomicLoad(&race_keys_f32_wide_rows_status[0]);  // weighted.py:37
             if earlier == 0u {
                 atomicExchange(&race_keys_f32_wide_rows_status[0], 1u);
             }
         }
-        let bits_3 = bitcast<u32>(select(0.0, probs_run.y, 0x800000u <= bits_2 && bits_2 < 0x7F800000u));  // weighted.py:90
+        let bits_3 = bitcast<u32>(select(0.0, probs_run.y, (0x800000u <= bits_2) & (bits_2 < 0x7F800000u)));  // weighted.py:90
         let index_3 = row * race_keys_f32_wide_rows_params.keys_extent_1 + (k + 1);  // weighted.py:91
         let count_1 = u32(index_3);  // philox.py:45
         let c2_9 = high_product(count_1, 0xD2511F53u) ^ race_keys_f32_wide_rows_params.key1;  // philox.py:27
@@ -1074,13 +1074,13 @@ fn race_keys_f32_wide_rows(
         let wait_1 = ff_divide(standard_exponential(0u, c0_15), bitcast<f32>((bits_3 & 0x7FFFFFu) | 0x3F800000u));  // weighted.py:92
         let keys_1 = select(0xFFFFFFFFu, bitcast<u32>(wait_1) + (0x7F800000u - (bits_3 & 0x7F800000u)), bits_3 != 0u);  // weighted.py:93
         let bits_4 = bitcast<u32>(probs_run.z);  // weighted.py:35
-        if bits_4 >= 0x7F800000u && bits_4 != 0x80000000u {  // weighted.py:36
+        if (bits_4 >= 0x7F800000u) & (bits_4 != 0x80000000u) {  // weighted.py:36
             let earlier = atomicLoad(&race_keys_f32_wide_rows_status[0]);  // weighted.py:37
             if earlier == 0u {
                 atomicExchange(&race_keys_f32_wide_rows_status[0], 1u);
             }
         }
-        let bits_5 = bitcast<u32>(select(0.0, probs_run.z, 0x800000u <= bits_4 && bits_4 < 0x7F800000u));  // weighted.py:90
+        let bits_5 = bitcast<u32>(select(0.0, probs_run.z, (0x800000u <= bits_4) & (bits_4 < 0x7F800000u)));  // weighted.py:90
         let index_4 = row * race_keys_f32_wide_rows_params.keys_extent_1 + (k + 2);  // weighted.py:91
         let count_2 = u32(index_4);  // philox.py:45
         let c2_18 = high_product(count_2, 0xD2511F53u) ^ race_keys_f32_wide_rows_params.key1;  // philox.py:27
@@ -1132,13 +1132,13 @@ fn race_keys_f32_wide_rows(
         let wait_2 = ff_divide(standard_exponential(0u, c0_23), bitcast<f32>((bits_5 & 0x7FFFFFu) | 0x3F800000u));  // weighted.py:92
         let keys_2 = select(0xFFFFFFFFu, bitcast<u32>(wait_2) + (0x7F800000u - (bits_5 & 0x7F800000u)), bits_5 != 0u);  // weighted.py:93
         let bits_6 = bitcast<u32>(probs_run.w);  // weighted.py:35
-        if bits_6 >= 0x7F800000u && bits_6 != 0x80000000u {  // weighted.py:36
+        if (bits_6 >= 0x7F800000u) & (bits_6 != 0x80000000u) {  // weighted.py:36
             let earlier = atomicLoad(&race_keys_f32_wide_rows_status[0]);  // weighted.py:37
             if earlier == 0u {
                 atomicExchange(&race_keys_f32_wide_rows_status[0], 1u);
             }
         }
-        let bits_7 = bitcast<u32>(select(0.0, probs_run.w, 0x800000u <= bits_6 && bits_6 < 0x7F800000u));  // weighted.py:90
+        let bits_7 = bitcast<u32>(select(0.0, probs_run.w, (0x800000u <= bits_6) & (bits_6 < 0x7F800000u)));  // weighted.py:90
         let index_5 = row * race_keys_f32_wide_rows_params.keys_extent_1 + (k + 3);  // weighted.py:91
         let count_3 = u32(index_5);  // philox.py:45
         let c2_27 = high_product(count_3, 0xD2511F53u) ^ race_keys_f32_wide_rows_params.key1;  // philox.py:27
@@ -1216,13 +1216,13 @@ fn race_keys_f32_wide_rows(
         for (var k_1 = k; k_1 < min(k + 4, race_keys_f32_wide_rows_params.threads_1); k_1++) {
             let value = race_keys_f32_wide_rows_probs[(row * race_keys_f32_wide_rows_params.probs_extent_1 + k_1) >> 2u][(row * race_keys_f32_wide_rows_params.probs_extent_1 + k_1) & 3];  // weighted.py:90
             let bits = bitcast<u32>(value);  // weighted.py:35
-            if bits >= 0x7F800000u && bits != 0x80000000u {  // weighted.py:36
+            if (bits >= 0x7F800000u) & (bits != 0x80000000u) {  // weighted.py:36
                 let earlier = atomicLoad(&race_keys_f32_wide_rows_status[0]);  // weighted.py:37
                 if earlier == 0u {
                     atomicExchange(&race_keys_f32_wide_rows_status[0], 1u);
                 }
             }
-            let bits_1 = bitcast<u32>(select(0.0, value, 0x800000u <= bits && bits < 0x7F800000u));  // weighted.py:90
+            let bits_1 = bitcast<u32>(select(0.0, value, (0x800000u <= bits) & (bits < 0x7F800000u)));  // weighted.py:90
             let index_2 = row * race_keys_f32_wide_rows_params.keys_extent_1 + k_1;  // weighted.py:91
             let count = u32(index_2);  // philox.py:45
             let c2 = high_product(count, 0xD2511F53u) ^ race_keys_f32_wide_rows_params.key1;  // philox.py:27

@@ -24,7 +24,7 @@ fn add(a: f32, b: f32) -> f32 {
 }
 
 fn floor_divide(a: i32, b: i32) -> i32 {
-    if a == 0 || b == 0 {
+    if (a == 0) | (b == 0) {
         return 0;
     }
     let size_a = select(u32(a), 0u - u32(a), a < 0);
@@ -110,8 +110,8 @@ fn isfinite_f32(x: f32) -> bool {
 fn variance(moments_0: f32, moments_1: f32, moments_2: f32, count: i32, ddof: f32) -> f32 {
     let is_finite = isfinite_f32(moments_1);  // moments.py:60
     let freedom = f32(count) - ddof;  // moments.py:61
-    let undefined = select(ff_from_bits(0x7FC00000u), ff_from_bits(0x7F800000u), is_finite && moments_2 > 0.0);  // moments.py:63
-    return select(undefined, ff_divide(moments_2, freedom), is_finite && freedom > 0.0 && count > 0);  // moments.py:64
+    let undefined = select(ff_from_bits(0x7FC00000u), ff_from_bits(0x7F800000u), is_finite & (moments_2 > 0.0));  // moments.py:63
+    return select(undefined, ff_divide(moments_2, freedom), is_finite & (freedom > 0.0) & (count > 0));  // moments.py:64
 }
 
 fn deviation(moments_0: f32, moments_1: f32, moments_2: f32, count: i32, ddof: f32) -> f32 {
@@ -236,7 +236,7 @@ fn sum_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_reduce>:33
+        total_0 = a_0 | own_0;  // <fused sum_reduce>:33
         total_1 = t;
     }
     sum_f32_slots_0[thread] = u32(total_0);  // <fused sum_reduce>:34
@@ -265,7 +265,7 @@ fn sum_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -292,7 +292,7 @@ fn sum_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_reduce>:35
@@ -382,7 +382,7 @@ fn sum_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_reduce>:33
+        total_0 = a_0 | own_0;  // <fused sum_reduce>:33
         total_1 = t;
     }
     sum_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused sum_reduce>:34
@@ -411,7 +411,7 @@ fn sum_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -438,7 +438,7 @@ fn sum_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_reduce>:35
@@ -538,7 +538,7 @@ fn sum_parts_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_reduce>:34
+        total_0 = a_0 | own_0;  // <fused sum_reduce>:34
         total_1 = t;
     }
     sum_parts_f32_slots_0[thread] = u32(total_0);  // <fused sum_reduce>:35
@@ -567,7 +567,7 @@ fn sum_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -594,7 +594,7 @@ fn sum_parts_f32(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_reduce>:36
@@ -691,7 +691,7 @@ fn sum_parts_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused sum_reduce>:34
+        total_0 = a_0 | own_0;  // <fused sum_reduce>:34
         total_1 = t;
     }
     sum_parts_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused sum_reduce>:35
@@ -720,7 +720,7 @@ fn sum_parts_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -747,7 +747,7 @@ fn sum_parts_f32_wide_rows(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused sum_reduce>:36
@@ -837,7 +837,7 @@ fn sum_from_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -864,7 +864,7 @@ fn sum_from_parts_f32(
         } else {
             result = left_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1 = result;
     }
     if thread == 0 {  // <fused sum_reduce>:12
@@ -956,7 +956,7 @@ fn mean_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused mean_reduce>:33
+        total_0 = a_0 | own_0;  // <fused mean_reduce>:33
         total_1 = t;
     }
     mean_f32_slots_0[thread] = u32(total_0);  // <fused mean_reduce>:34
@@ -985,7 +985,7 @@ fn mean_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -1012,7 +1012,7 @@ fn mean_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused mean_reduce>:35
@@ -1103,7 +1103,7 @@ fn mean_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused mean_reduce>:33
+        total_0 = a_0 | own_0;  // <fused mean_reduce>:33
         total_1 = t;
     }
     mean_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused mean_reduce>:34
@@ -1132,7 +1132,7 @@ fn mean_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -1159,7 +1159,7 @@ fn mean_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused mean_reduce>:35
@@ -1252,7 +1252,7 @@ fn prod_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused prod_reduce>:33
+        total_0 = a_0 | own_0;  // <fused prod_reduce>:33
         total_1 = t;
     }
     prod_f32_slots_0[thread] = u32(total_0);  // <fused prod_reduce>:34
@@ -1281,7 +1281,7 @@ fn prod_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -1308,7 +1308,7 @@ fn prod_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused prod_reduce>:35
@@ -1398,7 +1398,7 @@ fn prod_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused prod_reduce>:33
+        total_0 = a_0 | own_0;  // <fused prod_reduce>:33
         total_1 = t;
     }
     prod_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused prod_reduce>:34
@@ -1427,7 +1427,7 @@ fn prod_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -1454,7 +1454,7 @@ fn prod_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused prod_reduce>:35
@@ -1576,7 +1576,7 @@ fn prod_complex_f32(
             t = a_1_x;
             t_1 = a_1_y;
         }
-        total_0 = a_0 || own_0;  // <fused prod_reduce>:38
+        total_0 = a_0 | own_0;  // <fused prod_reduce>:38
         total_1_x = t;
         total_1_y = t_1;
     }
@@ -1618,7 +1618,7 @@ fn prod_complex_f32(
                     result = left_1_x;
                     result_1 = left_1_y;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
             }
@@ -1658,7 +1658,7 @@ fn prod_complex_f32(
             result = left_1_x;
             result_1 = left_1_y;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1_x = result;
         total_1_1_y = result_1;
     }
@@ -1778,7 +1778,7 @@ fn prod_complex_f32_wide_rows(
             t = a_1_x;
             t_1 = a_1_y;
         }
-        total_0 = a_0 || own_0;  // <fused prod_reduce>:38
+        total_0 = a_0 | own_0;  // <fused prod_reduce>:38
         total_1_x = t;
         total_1_y = t_1;
     }
@@ -1820,7 +1820,7 @@ fn prod_complex_f32_wide_rows(
                     result = left_1_x;
                     result_1 = left_1_y;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
             }
@@ -1860,7 +1860,7 @@ fn prod_complex_f32_wide_rows(
             result = left_1_x;
             result_1 = left_1_y;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1_x = result;
         total_1_1_y = result_1;
     }
@@ -1956,7 +1956,7 @@ fn max_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused max_reduce>:33
+        total_0 = a_0 | own_0;  // <fused max_reduce>:33
         total_1 = t;
     }
     max_f32_slots_0[thread] = u32(total_0);  // <fused max_reduce>:34
@@ -1985,7 +1985,7 @@ fn max_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2012,7 +2012,7 @@ fn max_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused max_reduce>:35
@@ -2108,7 +2108,7 @@ fn max_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused max_reduce>:33
+        total_0 = a_0 | own_0;  // <fused max_reduce>:33
         total_1 = t;
     }
     max_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused max_reduce>:34
@@ -2137,7 +2137,7 @@ fn max_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2164,7 +2164,7 @@ fn max_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused max_reduce>:35
@@ -2262,7 +2262,7 @@ fn min_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused min_reduce>:33
+        total_0 = a_0 | own_0;  // <fused min_reduce>:33
         total_1 = t;
     }
     min_f32_slots_0[thread] = u32(total_0);  // <fused min_reduce>:34
@@ -2291,7 +2291,7 @@ fn min_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2318,7 +2318,7 @@ fn min_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused min_reduce>:35
@@ -2414,7 +2414,7 @@ fn min_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused min_reduce>:33
+        total_0 = a_0 | own_0;  // <fused min_reduce>:33
         total_1 = t;
     }
     min_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused min_reduce>:34
@@ -2443,7 +2443,7 @@ fn min_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2470,7 +2470,7 @@ fn min_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused min_reduce>:35
@@ -2567,7 +2567,7 @@ fn any_i32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused any_reduce>:33
+        total_0 = a_0 | own_0;  // <fused any_reduce>:33
         total_1 = t;
     }
     any_i32_slots_0[thread] = u32(total_0);  // <fused any_reduce>:34
@@ -2596,7 +2596,7 @@ fn any_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2623,7 +2623,7 @@ fn any_i32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused any_reduce>:35
@@ -2717,7 +2717,7 @@ fn any_i32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused any_reduce>:33
+        total_0 = a_0 | own_0;  // <fused any_reduce>:33
         total_1 = t;
     }
     any_i32_wide_rows_slots_0[thread] = u32(total_0);  // <fused any_reduce>:34
@@ -2746,7 +2746,7 @@ fn any_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2773,7 +2773,7 @@ fn any_i32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused any_reduce>:35
@@ -2869,7 +2869,7 @@ fn all_i32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused all_reduce>:33
+        total_0 = a_0 | own_0;  // <fused all_reduce>:33
         total_1 = t;
     }
     all_i32_slots_0[thread] = u32(total_0);  // <fused all_reduce>:34
@@ -2898,7 +2898,7 @@ fn all_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -2925,7 +2925,7 @@ fn all_i32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused all_reduce>:35
@@ -3019,7 +3019,7 @@ fn all_i32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused all_reduce>:33
+        total_0 = a_0 | own_0;  // <fused all_reduce>:33
         total_1 = t;
     }
     all_i32_wide_rows_slots_0[thread] = u32(total_0);  // <fused all_reduce>:34
@@ -3048,7 +3048,7 @@ fn all_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -3075,7 +3075,7 @@ fn all_i32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused all_reduce>:35
@@ -3209,7 +3209,7 @@ fn argmax_f32(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -3249,7 +3249,7 @@ fn argmax_f32(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -3276,7 +3276,7 @@ fn argmax_f32(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmax_reduce>:34
+        total_0 = a_0 | total_1_0_1;  // <fused argmax_reduce>:34
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -3413,7 +3413,7 @@ fn argmax_f32_wide_rows(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -3453,7 +3453,7 @@ fn argmax_f32_wide_rows(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -3480,7 +3480,7 @@ fn argmax_f32_wide_rows(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmax_reduce>:34
+        total_0 = a_0 | total_1_0_1;  // <fused argmax_reduce>:34
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -3627,7 +3627,7 @@ fn argmax_parts_f32(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -3667,7 +3667,7 @@ fn argmax_parts_f32(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -3694,7 +3694,7 @@ fn argmax_parts_f32(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmax_reduce>:35
+        total_0 = a_0 | total_1_0_1;  // <fused argmax_reduce>:35
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -3831,7 +3831,7 @@ fn argmax_parts_f32_wide_rows(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -3871,7 +3871,7 @@ fn argmax_parts_f32_wide_rows(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -3898,7 +3898,7 @@ fn argmax_parts_f32_wide_rows(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmax_reduce>:35
+        total_0 = a_0 | total_1_0_1;  // <fused argmax_reduce>:35
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -4015,7 +4015,7 @@ fn argmax_from_parts_f32(
                     result = left_1_0;
                     result_1 = left_1_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
             }
@@ -4055,7 +4055,7 @@ fn argmax_from_parts_f32(
             result = left_1_0;
             result_1 = left_1_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1_0 = result;
         total_1_1 = result_1;
     }
@@ -4192,7 +4192,7 @@ fn argmin_f32(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -4232,7 +4232,7 @@ fn argmin_f32(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -4259,7 +4259,7 @@ fn argmin_f32(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmin_reduce>:34
+        total_0 = a_0 | total_1_0_1;  // <fused argmin_reduce>:34
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -4396,7 +4396,7 @@ fn argmin_f32_wide_rows(
                         result = left_1_0;
                         result_1 = left_1_1;
                     }
-                    t = left_0 || right_0;
+                    t = left_0 | right_0;
                     t_1 = result;
                     t_2 = result_1;
                 }
@@ -4436,7 +4436,7 @@ fn argmin_f32_wide_rows(
                 result = left_1_0;
                 result_1 = left_1_1;
             }
-            total_1_0_1 = left_0 || right_0;
+            total_1_0_1 = left_0 | right_0;
             total_1_1_0 = result;
             total_1_1_1 = result_1;
         }
@@ -4463,7 +4463,7 @@ fn argmin_f32_wide_rows(
             t = a_1_0;
             t_1 = a_1_1;
         }
-        total_0 = a_0 || total_1_0_1;  // <fused argmin_reduce>:34
+        total_0 = a_0 | total_1_0_1;  // <fused argmin_reduce>:34
         total_1_0 = t;
         total_1_1 = t_1;
     }
@@ -4572,7 +4572,7 @@ fn cumsum_parts_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused cumsum_scan>:34
+        total_0 = a_0 | own_0;  // <fused cumsum_scan>:34
         total_1 = t;
     }
     cumsum_parts_f32_slots_0[thread] = u32(total_0);  // <fused cumsum_scan>:35
@@ -4601,7 +4601,7 @@ fn cumsum_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -4628,7 +4628,7 @@ fn cumsum_parts_f32(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused cumsum_scan>:36
@@ -4725,7 +4725,7 @@ fn cumsum_parts_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused cumsum_scan>:34
+        total_0 = a_0 | own_0;  // <fused cumsum_scan>:34
         total_1 = t;
     }
     cumsum_parts_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused cumsum_scan>:35
@@ -4754,7 +4754,7 @@ fn cumsum_parts_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -4781,7 +4781,7 @@ fn cumsum_parts_f32_wide_rows(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused cumsum_scan>:36
@@ -4872,7 +4872,7 @@ fn cumsum_from_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -4899,7 +4899,7 @@ fn cumsum_from_parts_f32(
         } else {
             result = left_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1 = result;
     }
     let steps = (length + 1023) >> 10u;  // <fused cumsum_scan>:11
@@ -4963,7 +4963,7 @@ fn cumsum_from_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 cumsum_from_parts_f32_slots_0[slot] = u32(t);
                 cumsum_from_parts_f32_slots_1[slot] = t_1;
@@ -4995,7 +4995,7 @@ fn cumsum_from_parts_f32(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -5014,10 +5014,10 @@ fn cumsum_from_parts_f32(
             so_far = result;
         }
         cumsum_from_parts_f32_slots[thread] = so_far;  // <fused cumsum_scan>:40
-        storageBarrier(); workgroupBarrier();  // <fused cumsum_scan>:41
+        workgroupBarrier();  // <fused cumsum_scan>:41
         let previous = cumsum_from_parts_f32_slots[max(thread - 1, 0)];  // <fused cumsum_scan>:42
         let last = cumsum_from_parts_f32_slots[255];  // <fused cumsum_scan>:43
-        storageBarrier(); workgroupBarrier();  // <fused cumsum_scan>:44
+        workgroupBarrier();  // <fused cumsum_scan>:44
         let a_0 = total_0;  // <fused cumsum_scan>:45
         let a_1 = total_1;
         var before_1 = 0.0;
@@ -5032,7 +5032,7 @@ fn cumsum_from_parts_f32(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused cumsum_scan>:45
+        var before_0 = a_0 | b_0;  // <fused cumsum_scan>:45
         if first + 4 <= length {  // <fused cumsum_scan>:46
             let x_value_5 = cumsum_from_parts_f32_x[row * cumsum_from_parts_f32_params.x_extent_1 + first];  // <fused cumsum_scan>:47
             let x_value_6 = cumsum_from_parts_f32_x[row * cumsum_from_parts_f32_params.x_extent_1 + (first + 1)];  // <fused cumsum_scan>:48
@@ -5172,7 +5172,7 @@ fn cumsum_from_parts_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -5199,7 +5199,7 @@ fn cumsum_from_parts_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1 = result;
     }
     let steps = (length + 1023) >> 10u;  // <fused cumsum_scan>:11
@@ -5260,7 +5260,7 @@ fn cumsum_from_parts_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 cumsum_from_parts_f32_wide_rows_slots_0[slot] = u32(t);
                 cumsum_from_parts_f32_wide_rows_slots_1[slot] = t_1;
@@ -5292,7 +5292,7 @@ fn cumsum_from_parts_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -5311,10 +5311,10 @@ fn cumsum_from_parts_f32_wide_rows(
             so_far = result;
         }
         cumsum_from_parts_f32_wide_rows_slots[thread] = so_far;  // <fused cumsum_scan>:40
-        storageBarrier(); workgroupBarrier();  // <fused cumsum_scan>:41
+        workgroupBarrier();  // <fused cumsum_scan>:41
         let previous = cumsum_from_parts_f32_wide_rows_slots[max(thread - 1, 0)];  // <fused cumsum_scan>:42
         let last = cumsum_from_parts_f32_wide_rows_slots[255];  // <fused cumsum_scan>:43
-        storageBarrier(); workgroupBarrier();  // <fused cumsum_scan>:44
+        workgroupBarrier();  // <fused cumsum_scan>:44
         let a_0 = total_0;  // <fused cumsum_scan>:45
         let a_1 = total_1;
         var before_1 = 0.0;
@@ -5329,7 +5329,7 @@ fn cumsum_from_parts_f32_wide_rows(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused cumsum_scan>:45
+        var before_0 = a_0 | b_0;  // <fused cumsum_scan>:45
         if first + 4 <= length {  // <fused cumsum_scan>:46
             let x_run = cumsum_from_parts_f32_wide_rows_x[(row * cumsum_from_parts_f32_wide_rows_params.x_extent_1 + first) >> 2u];  // <fused cumsum_scan>:47
             let item_5 = converted(x_run.x);  // <fused cumsum_scan>:51
@@ -5480,7 +5480,7 @@ fn cumprod_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 cumprod_f32_slots_0[slot] = u32(t);
                 cumprod_f32_slots_1[slot] = t_1;
@@ -5512,7 +5512,7 @@ fn cumprod_f32(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -5531,10 +5531,10 @@ fn cumprod_f32(
             so_far = result;
         }
         cumprod_f32_slots[thread] = so_far;  // <fused cumprod_scan>:35
-        storageBarrier(); workgroupBarrier();  // <fused cumprod_scan>:36
+        workgroupBarrier();  // <fused cumprod_scan>:36
         let previous = cumprod_f32_slots[max(thread - 1, 0)];  // <fused cumprod_scan>:37
         let last = cumprod_f32_slots[255];  // <fused cumprod_scan>:38
-        storageBarrier(); workgroupBarrier();  // <fused cumprod_scan>:39
+        workgroupBarrier();  // <fused cumprod_scan>:39
         let a_0 = carry_0;  // <fused cumprod_scan>:40
         let a_1 = carry_1;
         var before_1 = 0.0;
@@ -5549,7 +5549,7 @@ fn cumprod_f32(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused cumprod_scan>:40
+        var before_0 = a_0 | b_0;  // <fused cumprod_scan>:40
         if first + 4 <= length {  // <fused cumprod_scan>:41
             let x_value_5 = cumprod_f32_x[row * cumprod_f32_params.x_extent_1 + first];  // <fused cumprod_scan>:42
             let x_value_6 = cumprod_f32_x[row * cumprod_f32_params.x_extent_1 + (first + 1)];  // <fused cumprod_scan>:43
@@ -5701,7 +5701,7 @@ fn cumprod_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 cumprod_f32_wide_rows_slots_0[slot] = u32(t);
                 cumprod_f32_wide_rows_slots_1[slot] = t_1;
@@ -5733,7 +5733,7 @@ fn cumprod_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -5752,10 +5752,10 @@ fn cumprod_f32_wide_rows(
             so_far = result;
         }
         cumprod_f32_wide_rows_slots[thread] = so_far;  // <fused cumprod_scan>:35
-        storageBarrier(); workgroupBarrier();  // <fused cumprod_scan>:36
+        workgroupBarrier();  // <fused cumprod_scan>:36
         let previous = cumprod_f32_wide_rows_slots[max(thread - 1, 0)];  // <fused cumprod_scan>:37
         let last = cumprod_f32_wide_rows_slots[255];  // <fused cumprod_scan>:38
-        storageBarrier(); workgroupBarrier();  // <fused cumprod_scan>:39
+        workgroupBarrier();  // <fused cumprod_scan>:39
         let a_0 = carry_0;  // <fused cumprod_scan>:40
         let a_1 = carry_1;
         var before_1 = 0.0;
@@ -5770,7 +5770,7 @@ fn cumprod_f32_wide_rows(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused cumprod_scan>:40
+        var before_0 = a_0 | b_0;  // <fused cumprod_scan>:40
         if first + 4 <= length {  // <fused cumprod_scan>:41
             let x_run = cumprod_f32_wide_rows_x[(row * cumprod_f32_wide_rows_params.x_extent_1 + first) >> 2u];  // <fused cumprod_scan>:42
             let item_5 = converted(x_run.x);  // <fused cumprod_scan>:46
@@ -5914,7 +5914,7 @@ fn exclusive_scan_parts_i32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused exclusive_scan_scan>:34
+        total_0 = a_0 | own_0;  // <fused exclusive_scan_scan>:34
         total_1 = t;
     }
     exclusive_scan_parts_i32_slots_0[thread] = u32(total_0);  // <fused exclusive_scan_scan>:35
@@ -5943,7 +5943,7 @@ fn exclusive_scan_parts_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -5970,7 +5970,7 @@ fn exclusive_scan_parts_i32(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused exclusive_scan_scan>:36
@@ -6067,7 +6067,7 @@ fn exclusive_scan_parts_i32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused exclusive_scan_scan>:34
+        total_0 = a_0 | own_0;  // <fused exclusive_scan_scan>:34
         total_1 = t;
     }
     exclusive_scan_parts_i32_wide_rows_slots_0[thread] = u32(total_0);  // <fused exclusive_scan_scan>:35
@@ -6096,7 +6096,7 @@ fn exclusive_scan_parts_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -6123,7 +6123,7 @@ fn exclusive_scan_parts_i32_wide_rows(
         } else {
             result = left_1;
         }
-        t = left_0 || right_0;
+        t = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused exclusive_scan_scan>:36
@@ -6214,7 +6214,7 @@ fn exclusive_scan_from_parts_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -6241,7 +6241,7 @@ fn exclusive_scan_from_parts_i32(
         } else {
             result = left_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1 = result;
     }
     let steps = (length + 1023) >> 10u;  // <fused exclusive_scan_scan>:11
@@ -6305,7 +6305,7 @@ fn exclusive_scan_from_parts_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 exclusive_scan_from_parts_i32_slots_0[slot] = u32(t);
                 exclusive_scan_from_parts_i32_slots_1[slot] = t_1;
@@ -6337,7 +6337,7 @@ fn exclusive_scan_from_parts_i32(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -6356,10 +6356,10 @@ fn exclusive_scan_from_parts_i32(
             so_far = result;
         }
         exclusive_scan_from_parts_i32_slots[thread] = so_far;  // <fused exclusive_scan_scan>:40
-        storageBarrier(); workgroupBarrier();  // <fused exclusive_scan_scan>:41
+        workgroupBarrier();  // <fused exclusive_scan_scan>:41
         let previous = exclusive_scan_from_parts_i32_slots[max(thread - 1, 0)];  // <fused exclusive_scan_scan>:42
         let last = exclusive_scan_from_parts_i32_slots[255];  // <fused exclusive_scan_scan>:43
-        storageBarrier(); workgroupBarrier();  // <fused exclusive_scan_scan>:44
+        workgroupBarrier();  // <fused exclusive_scan_scan>:44
         let a_0 = total_0;  // <fused exclusive_scan_scan>:45
         let a_1 = total_1;
         var before_1 = 0;
@@ -6374,7 +6374,7 @@ fn exclusive_scan_from_parts_i32(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused exclusive_scan_scan>:45
+        var before_0 = a_0 | b_0;  // <fused exclusive_scan_scan>:45
         if first + 4 <= length {  // <fused exclusive_scan_scan>:46
             let x_value_5 = exclusive_scan_from_parts_i32_x[row * exclusive_scan_from_parts_i32_params.x_extent_1 + first];  // <fused exclusive_scan_scan>:47
             let x_value_6 = exclusive_scan_from_parts_i32_x[row * exclusive_scan_from_parts_i32_params.x_extent_1 + (first + 1)];  // <fused exclusive_scan_scan>:48
@@ -6512,7 +6512,7 @@ fn exclusive_scan_from_parts_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -6539,7 +6539,7 @@ fn exclusive_scan_from_parts_i32_wide_rows(
         } else {
             result = left_1;
         }
-        total_0 = left_0 || right_0;
+        total_0 = left_0 | right_0;
         total_1 = result;
     }
     let steps = (length + 1023) >> 10u;  // <fused exclusive_scan_scan>:11
@@ -6601,7 +6601,7 @@ fn exclusive_scan_from_parts_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 exclusive_scan_from_parts_i32_wide_rows_slots_0[slot] = u32(t);
                 exclusive_scan_from_parts_i32_wide_rows_slots_1[slot] = t_1;
@@ -6633,7 +6633,7 @@ fn exclusive_scan_from_parts_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -6652,10 +6652,10 @@ fn exclusive_scan_from_parts_i32_wide_rows(
             so_far = result;
         }
         exclusive_scan_from_parts_i32_wide_rows_slots[thread] = so_far;  // <fused exclusive_scan_scan>:40
-        storageBarrier(); workgroupBarrier();  // <fused exclusive_scan_scan>:41
+        workgroupBarrier();  // <fused exclusive_scan_scan>:41
         let previous = exclusive_scan_from_parts_i32_wide_rows_slots[max(thread - 1, 0)];  // <fused exclusive_scan_scan>:42
         let last = exclusive_scan_from_parts_i32_wide_rows_slots[255];  // <fused exclusive_scan_scan>:43
-        storageBarrier(); workgroupBarrier();  // <fused exclusive_scan_scan>:44
+        workgroupBarrier();  // <fused exclusive_scan_scan>:44
         let a_0 = total_0;  // <fused exclusive_scan_scan>:45
         let a_1 = total_1;
         var before_1 = 0;
@@ -6670,7 +6670,7 @@ fn exclusive_scan_from_parts_i32_wide_rows(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused exclusive_scan_scan>:45
+        var before_0 = a_0 | b_0;  // <fused exclusive_scan_scan>:45
         if first + 4 <= length {  // <fused exclusive_scan_scan>:46
             let x_run = exclusive_scan_from_parts_i32_wide_rows_x[(row * exclusive_scan_from_parts_i32_wide_rows_params.x_extent_1 + first) >> 1u];  // <fused exclusive_scan_scan>:47
             let x_value_7 = exclusive_scan_from_parts_i32_wide_rows_x[(row * exclusive_scan_from_parts_i32_wide_rows_params.x_extent_1 + (first + 2)) >> 1u][(row * exclusive_scan_from_parts_i32_wide_rows_params.x_extent_1 + (first + 2)) & 1];  // <fused exclusive_scan_scan>:49
@@ -6871,7 +6871,7 @@ fn var_f32(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused var_reduce>:38
+        total_0 = a_0 | own_0;  // <fused var_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -6928,7 +6928,7 @@ fn var_f32(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -6983,7 +6983,7 @@ fn var_f32(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -7143,7 +7143,7 @@ fn var_f32_wide_rows(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused var_reduce>:38
+        total_0 = a_0 | own_0;  // <fused var_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -7200,7 +7200,7 @@ fn var_f32_wide_rows(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -7255,7 +7255,7 @@ fn var_f32_wide_rows(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -7417,7 +7417,7 @@ fn std_f32(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused std_reduce>:38
+        total_0 = a_0 | own_0;  // <fused std_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -7474,7 +7474,7 @@ fn std_f32(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -7529,7 +7529,7 @@ fn std_f32(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -7689,7 +7689,7 @@ fn std_f32_wide_rows(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused std_reduce>:38
+        total_0 = a_0 | own_0;  // <fused std_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -7746,7 +7746,7 @@ fn std_f32_wide_rows(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -7801,7 +7801,7 @@ fn std_f32_wide_rows(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         total_1_1_0 = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -7964,7 +7964,7 @@ fn mean_and_scale_f32(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused mean_and_scale_reduce>:38
+        total_0 = a_0 | own_0;  // <fused mean_and_scale_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -8021,7 +8021,7 @@ fn mean_and_scale_f32(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -8076,7 +8076,7 @@ fn mean_and_scale_f32(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         t = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -8237,7 +8237,7 @@ fn mean_and_scale_f32_wide_rows(
             t_1 = a_1_1;
             t_2 = a_1_2;
         }
-        total_0 = a_0 || own_0;  // <fused mean_and_scale_reduce>:38
+        total_0 = a_0 | own_0;  // <fused mean_and_scale_reduce>:38
         total_1_0 = t;
         total_1_1 = t_1;
         total_1_2 = t_2;
@@ -8294,7 +8294,7 @@ fn mean_and_scale_f32_wide_rows(
                     result_1 = left_1_1;
                     result_2 = left_1_2;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 t_2 = result_1;
                 t_3 = result_2;
@@ -8349,7 +8349,7 @@ fn mean_and_scale_f32_wide_rows(
             result_1 = left_1_1;
             result_2 = left_1_2;
         }
-        total_1_0_1 = left_0 || right_0;
+        total_1_0_1 = left_0 | right_0;
         t = result;
         total_1_1_1 = result_1;
         total_1_1_2 = result_2;
@@ -8472,7 +8472,7 @@ fn skew_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused standard_moment_reduce>:48
+        total_0 = a_0 | own_0;  // <fused standard_moment_reduce>:48
         total_1 = t;
     }
     skew_f32_slots_0[thread] = u32(total_0);  // <fused standard_moment_reduce>:49
@@ -8501,7 +8501,7 @@ fn skew_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -8528,7 +8528,7 @@ fn skew_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused standard_moment_reduce>:50
@@ -8645,7 +8645,7 @@ fn skew_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused standard_moment_reduce>:48
+        total_0 = a_0 | own_0;  // <fused standard_moment_reduce>:48
         total_1 = t;
     }
     skew_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused standard_moment_reduce>:49
@@ -8674,7 +8674,7 @@ fn skew_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -8701,7 +8701,7 @@ fn skew_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused standard_moment_reduce>:50
@@ -8820,7 +8820,7 @@ fn kurtosis_f32(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused standard_moment_reduce>:48
+        total_0 = a_0 | own_0;  // <fused standard_moment_reduce>:48
         total_1 = t;
     }
     kurtosis_f32_slots_0[thread] = u32(total_0);  // <fused standard_moment_reduce>:49
@@ -8849,7 +8849,7 @@ fn kurtosis_f32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -8876,7 +8876,7 @@ fn kurtosis_f32(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused standard_moment_reduce>:50
@@ -8993,7 +8993,7 @@ fn kurtosis_f32_wide_rows(
         } else {
             t = a_1;
         }
-        total_0 = a_0 || own_0;  // <fused standard_moment_reduce>:48
+        total_0 = a_0 | own_0;  // <fused standard_moment_reduce>:48
         total_1 = t;
     }
     kurtosis_f32_wide_rows_slots_0[thread] = u32(total_0);  // <fused standard_moment_reduce>:49
@@ -9022,7 +9022,7 @@ fn kurtosis_f32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
             }
         }
@@ -9049,7 +9049,7 @@ fn kurtosis_f32_wide_rows(
         } else {
             result = left_1;
         }
-        total_1_0 = left_0 || right_0;
+        total_1_0 = left_0 | right_0;
         total_1_1 = result;
     }
     if thread == 0 {  // <fused standard_moment_reduce>:50

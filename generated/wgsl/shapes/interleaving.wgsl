@@ -11,15 +11,15 @@ struct join_2_u32_Params {
     out_extent_1: i32,
 }
 
-@group(0) @binding(0) var<storage, read> a: array<u32>;
-@group(0) @binding(1) var<storage, read> b: array<u32>;
-@group(0) @binding(2) var<storage, read> c: array<u32>;
-@group(0) @binding(3) var<storage, read> d: array<u32>;
-@group(0) @binding(4) var<storage, read_write> out: array<u32>;
-@group(0) @binding(5) var<uniform> params: join_2_u32_Params;
+@group(0) @binding(0) var<storage, read> join_2_u32_a: array<u32>;
+@group(0) @binding(1) var<storage, read> join_2_u32_b: array<u32>;
+@group(0) @binding(2) var<storage, read> join_2_u32_c: array<u32>;
+@group(0) @binding(3) var<storage, read> join_2_u32_d: array<u32>;
+@group(0) @binding(4) var<storage, read_write> join_2_u32_out: array<u32>;
+@group(0) @binding(5) var<uniform> join_2_u32_params: join_2_u32_Params;
 
 // The first `PIECES` of four matrices, side by side. Launch (rows / 4, columns) threads, rounded up.
-// From interleaving.py:33
+// From interleaving.py:35
 @compute @workgroup_size(128)
 fn join_2_u32(
     @builtin(local_invocation_index) local_index: u32,
@@ -27,43 +27,152 @@ fn join_2_u32(
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
     let index = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
-    if index >= params.threads_0 * params.threads_1 {
+    if index >= join_2_u32_params.threads_0 * join_2_u32_params.threads_1 {
         return;
     }
-    let col = i32(u32(index) % u32(params.threads_1));
-    let first = i32(u32(index) / u32(params.threads_1));
-    let step = params.threads_0;  // interleaving.py:35
-    let last = params.out_extent_0 - 1;
-    let row = min(first, last);  // interleaving.py:38
-    var word = a[row * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
-    let start = params.a_extent_1;
-    let later = b[row * params.b_extent_1 + min(max(col - start, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word = select(word, later, col >= start);  // interleaving.py:27
-    let row_1 = min(first + step, last);  // interleaving.py:38
-    var word_1 = a[row_1 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
-    let start_1 = params.a_extent_1;
-    let later_1 = b[row_1 * params.b_extent_1 + min(max(col - start_1, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_1 = select(word_1, later_1, col >= start_1);  // interleaving.py:27
-    let row_2 = min(first + 2 * step, last);  // interleaving.py:38
-    var word_2 = a[row_2 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
-    let start_2 = params.a_extent_1;
-    let later_2 = b[row_2 * params.b_extent_1 + min(max(col - start_2, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_2 = select(word_2, later_2, col >= start_2);  // interleaving.py:27
-    let row_3 = min(first + 3 * step, last);  // interleaving.py:38
-    var word_3 = a[row_3 * params.a_extent_1 + min(col, params.a_extent_1 - 1)];  // interleaving.py:24
-    let start_3 = params.a_extent_1;
-    let later_3 = b[row_3 * params.b_extent_1 + min(max(col - start_3, 0), params.b_extent_1 - 1)];  // interleaving.py:26
-    word_3 = select(word_3, later_3, col >= start_3);  // interleaving.py:27
-    if first <= last {  // interleaving.py:40
-        out[first * params.out_extent_1 + col] = word;  // interleaving.py:41
+    let col = i32(u32(index) % u32(join_2_u32_params.threads_1));
+    let first = i32(u32(index) / u32(join_2_u32_params.threads_1));
+    let step = join_2_u32_params.threads_0;  // interleaving.py:37
+    let last = join_2_u32_params.out_extent_0 - 1;
+    let row = min(first, last);  // interleaving.py:40
+    var word = join_2_u32_a[row * join_2_u32_params.a_extent_1 + min(col, join_2_u32_params.a_extent_1 - 1)];  // interleaving.py:26
+    let start = join_2_u32_params.a_extent_1;
+    let later = join_2_u32_b[row * join_2_u32_params.b_extent_1 + min(max(col - start, 0), join_2_u32_params.b_extent_1 - 1)];  // interleaving.py:28
+    word = select(word, later, col >= start);  // interleaving.py:29
+    let row_1 = min(first + step, last);  // interleaving.py:40
+    var word_1 = join_2_u32_a[row_1 * join_2_u32_params.a_extent_1 + min(col, join_2_u32_params.a_extent_1 - 1)];  // interleaving.py:26
+    let start_1 = join_2_u32_params.a_extent_1;
+    let later_1 = join_2_u32_b[row_1 * join_2_u32_params.b_extent_1 + min(max(col - start_1, 0), join_2_u32_params.b_extent_1 - 1)];  // interleaving.py:28
+    word_1 = select(word_1, later_1, col >= start_1);  // interleaving.py:29
+    let row_2 = min(first + 2 * step, last);  // interleaving.py:40
+    var word_2 = join_2_u32_a[row_2 * join_2_u32_params.a_extent_1 + min(col, join_2_u32_params.a_extent_1 - 1)];  // interleaving.py:26
+    let start_2 = join_2_u32_params.a_extent_1;
+    let later_2 = join_2_u32_b[row_2 * join_2_u32_params.b_extent_1 + min(max(col - start_2, 0), join_2_u32_params.b_extent_1 - 1)];  // interleaving.py:28
+    word_2 = select(word_2, later_2, col >= start_2);  // interleaving.py:29
+    let row_3 = min(first + 3 * step, last);  // interleaving.py:40
+    var word_3 = join_2_u32_a[row_3 * join_2_u32_params.a_extent_1 + min(col, join_2_u32_params.a_extent_1 - 1)];  // interleaving.py:26
+    let start_3 = join_2_u32_params.a_extent_1;
+    let later_3 = join_2_u32_b[row_3 * join_2_u32_params.b_extent_1 + min(max(col - start_3, 0), join_2_u32_params.b_extent_1 - 1)];  // interleaving.py:28
+    word_3 = select(word_3, later_3, col >= start_3);  // interleaving.py:29
+    if first <= last {  // interleaving.py:42
+        join_2_u32_out[first * join_2_u32_params.out_extent_1 + col] = word;  // interleaving.py:43
     }
-    if first + step <= last {  // interleaving.py:40
-        out[(first + step) * params.out_extent_1 + col] = word_1;  // interleaving.py:41
+    if first + step <= last {  // interleaving.py:42
+        join_2_u32_out[(first + step) * join_2_u32_params.out_extent_1 + col] = word_1;  // interleaving.py:43
     }
-    if first + 2 * step <= last {  // interleaving.py:40
-        out[(first + 2 * step) * params.out_extent_1 + col] = word_2;  // interleaving.py:41
+    if first + 2 * step <= last {  // interleaving.py:42
+        join_2_u32_out[(first + 2 * step) * join_2_u32_params.out_extent_1 + col] = word_2;  // interleaving.py:43
     }
-    if first + 3 * step <= last {  // interleaving.py:40
-        out[(first + 3 * step) * params.out_extent_1 + col] = word_3;  // interleaving.py:41
+    if first + 3 * step <= last {  // interleaving.py:42
+        join_2_u32_out[(first + 3 * step) * join_2_u32_params.out_extent_1 + col] = word_3;  // interleaving.py:43
+    }
+}
+
+struct join_3_columns_u32_Params {
+    blocks: i32,
+    a_extent_0: i32,
+    b_extent_0: i32,
+    c_extent_0: i32,
+    out_extent_0: i32,
+    padding: u32,
+    padding_1: u32,
+    padding_2: u32,
+}
+
+@group(0) @binding(0) var<storage, read> join_3_columns_u32_a: array<u32>;
+@group(0) @binding(1) var<storage, read> join_3_columns_u32_b: array<u32>;
+@group(0) @binding(2) var<storage, read> join_3_columns_u32_c: array<u32>;
+@group(0) @binding(3) var<storage, read> join_3_columns_u32_d: array<u32>;
+@group(0) @binding(4) var<storage, read_write> join_3_columns_u32_out: array<u32>;
+@group(0) @binding(5) var<uniform> join_3_columns_u32_params: join_3_columns_u32_Params;
+var<workgroup> join_3_columns_u32_staged: array<u32, 3072>;
+
+// As `join_rows`, for flattened matrices of these widths. Launch a block for every `ROWS` rows.
+//
+// `ROWS` is a multiple of the block's size.
+// From interleaving.py:47
+@compute @workgroup_size(256)
+fn join_3_columns_u32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    let block = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if block >= join_3_columns_u32_params.blocks {
+        return;
+    }
+    let n = i32(local_index);
+    let first = block * 1024;  // interleaving.py:54
+    let word = join_3_columns_u32_a[first + min(n, join_3_columns_u32_params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n * 3] = word;  // interleaving.py:61
+    let n_1 = 256 + n;  // interleaving.py:59
+    let word_1 = join_3_columns_u32_a[first + min(n_1, join_3_columns_u32_params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_1 * 3] = word_1;  // interleaving.py:61
+    let n_2 = 512 + n;  // interleaving.py:59
+    let word_2 = join_3_columns_u32_a[first + min(n_2, join_3_columns_u32_params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_2 * 3] = word_2;  // interleaving.py:61
+    let n_3 = 768 + n;  // interleaving.py:59
+    let word_3 = join_3_columns_u32_a[first + min(n_3, join_3_columns_u32_params.a_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_3 * 3] = word_3;  // interleaving.py:61
+    let word_4 = join_3_columns_u32_b[first + min(n, join_3_columns_u32_params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n * 3 + 1] = word_4;  // interleaving.py:61
+    let word_5 = join_3_columns_u32_b[first + min(n_1, join_3_columns_u32_params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_1 * 3 + 1] = word_5;  // interleaving.py:61
+    let word_6 = join_3_columns_u32_b[first + min(n_2, join_3_columns_u32_params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_2 * 3 + 1] = word_6;  // interleaving.py:61
+    let word_7 = join_3_columns_u32_b[first + min(n_3, join_3_columns_u32_params.b_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_3 * 3 + 1] = word_7;  // interleaving.py:61
+    let word_8 = join_3_columns_u32_c[first + min(n, join_3_columns_u32_params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n * 3 + 2] = word_8;  // interleaving.py:61
+    let word_9 = join_3_columns_u32_c[first + min(n_1, join_3_columns_u32_params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_1 * 3 + 2] = word_9;  // interleaving.py:61
+    let word_10 = join_3_columns_u32_c[first + min(n_2, join_3_columns_u32_params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_2 * 3 + 2] = word_10;  // interleaving.py:61
+    let word_11 = join_3_columns_u32_c[first + min(n_3, join_3_columns_u32_params.c_extent_0 - 1 - first)];  // interleaving.py:60
+    join_3_columns_u32_staged[n_3 * 3 + 2] = word_11;  // interleaving.py:61
+    workgroupBarrier();  // interleaving.py:63
+    if n < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n] = join_3_columns_u32_staged[n];  // interleaving.py:67
+    }
+    if n_1 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_1] = join_3_columns_u32_staged[n_1];  // interleaving.py:67
+    }
+    if n_2 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_2] = join_3_columns_u32_staged[n_2];  // interleaving.py:67
+    }
+    if n_3 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_3] = join_3_columns_u32_staged[n_3];  // interleaving.py:67
+    }
+    let n_4 = 1024 + n;  // interleaving.py:65
+    if n_4 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_4] = join_3_columns_u32_staged[n_4];  // interleaving.py:67
+    }
+    let n_5 = 1280 + n;  // interleaving.py:65
+    if n_5 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_5] = join_3_columns_u32_staged[n_5];  // interleaving.py:67
+    }
+    let n_6 = 1536 + n;  // interleaving.py:65
+    if n_6 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_6] = join_3_columns_u32_staged[n_6];  // interleaving.py:67
+    }
+    let n_7 = 1792 + n;  // interleaving.py:65
+    if n_7 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_7] = join_3_columns_u32_staged[n_7];  // interleaving.py:67
+    }
+    let n_8 = 2048 + n;  // interleaving.py:65
+    if n_8 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_8] = join_3_columns_u32_staged[n_8];  // interleaving.py:67
+    }
+    let n_9 = 2304 + n;  // interleaving.py:65
+    if n_9 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_9] = join_3_columns_u32_staged[n_9];  // interleaving.py:67
+    }
+    let n_10 = 2560 + n;  // interleaving.py:65
+    if n_10 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_10] = join_3_columns_u32_staged[n_10];  // interleaving.py:67
+    }
+    let n_11 = 2816 + n;  // interleaving.py:65
+    if n_11 < join_3_columns_u32_params.out_extent_0 - first * 3 {  // interleaving.py:66
+        join_3_columns_u32_out[first * 3 + n_11] = join_3_columns_u32_staged[n_11];  // interleaving.py:67
     }
 }

@@ -9,7 +9,7 @@ fn as_count(count: i32) -> i32 {
 }
 
 fn add_counts(a: i32, b: i32) -> i32 {
-    if a < 0 || b < 0 {  // repeating.py:30
+    if (a < 0) | (b < 0) {  // repeating.py:30
         return min(a, b);  // repeating.py:31
     }
     return a + min(b, 2147483647 - a);  // repeating.py:32
@@ -113,7 +113,7 @@ fn repeat_ends_i32(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 repeat_ends_i32_slots_0[slot] = u32(t);
                 repeat_ends_i32_slots_1[slot] = t_1;
@@ -145,7 +145,7 @@ fn repeat_ends_i32(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -164,10 +164,10 @@ fn repeat_ends_i32(
             so_far = result;
         }
         repeat_ends_i32_slots[thread] = so_far;  // <fused repeat_scan>:35
-        storageBarrier(); workgroupBarrier();  // <fused repeat_scan>:36
+        workgroupBarrier();  // <fused repeat_scan>:36
         let previous = repeat_ends_i32_slots[max(thread - 1, 0)];  // <fused repeat_scan>:37
         let last = repeat_ends_i32_slots[255];  // <fused repeat_scan>:38
-        storageBarrier(); workgroupBarrier();  // <fused repeat_scan>:39
+        workgroupBarrier();  // <fused repeat_scan>:39
         let a_0 = carry_0;  // <fused repeat_scan>:40
         let a_1 = carry_1;
         var before_1 = 0;
@@ -182,7 +182,7 @@ fn repeat_ends_i32(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused repeat_scan>:40
+        var before_0 = a_0 | b_0;  // <fused repeat_scan>:40
         if first + 4 <= length {  // <fused repeat_scan>:41
             let count_value_5 = repeat_ends_i32_count[row * repeat_ends_i32_params.count_extent_1 + first];  // <fused repeat_scan>:42
             let count_value_6 = repeat_ends_i32_count[row * repeat_ends_i32_params.count_extent_1 + (first + 1)];  // <fused repeat_scan>:43
@@ -334,7 +334,7 @@ fn repeat_ends_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t = left_0 || right_0;
+                t = left_0 | right_0;
                 t_1 = result;
                 repeat_ends_i32_wide_rows_slots_0[slot] = u32(t);
                 repeat_ends_i32_wide_rows_slots_1[slot] = t_1;
@@ -366,7 +366,7 @@ fn repeat_ends_i32_wide_rows(
                 } else {
                     result = left_1;
                 }
-                t_1 = left_0 || right_0;
+                t_1 = left_0 | right_0;
                 t_2 = result;
             }
             let right_1 = so_far;
@@ -385,10 +385,10 @@ fn repeat_ends_i32_wide_rows(
             so_far = result;
         }
         repeat_ends_i32_wide_rows_slots[thread] = so_far;  // <fused repeat_scan>:35
-        storageBarrier(); workgroupBarrier();  // <fused repeat_scan>:36
+        workgroupBarrier();  // <fused repeat_scan>:36
         let previous = repeat_ends_i32_wide_rows_slots[max(thread - 1, 0)];  // <fused repeat_scan>:37
         let last = repeat_ends_i32_wide_rows_slots[255];  // <fused repeat_scan>:38
-        storageBarrier(); workgroupBarrier();  // <fused repeat_scan>:39
+        workgroupBarrier();  // <fused repeat_scan>:39
         let a_0 = carry_0;  // <fused repeat_scan>:40
         let a_1 = carry_1;
         var before_1 = 0;
@@ -403,7 +403,7 @@ fn repeat_ends_i32_wide_rows(
         } else {
             before_1 = a_1;
         }
-        var before_0 = a_0 || b_0;  // <fused repeat_scan>:40
+        var before_0 = a_0 | b_0;  // <fused repeat_scan>:40
         if first + 4 <= length {  // <fused repeat_scan>:41
             let count_run = repeat_ends_i32_wide_rows_count[(row * repeat_ends_i32_wide_rows_params.count_extent_1 + first) >> 2u];  // <fused repeat_scan>:42
             let item_5 = as_count(count_run.x);  // <fused repeat_scan>:46

@@ -39,7 +39,7 @@ fn transpose_u32(
     let col = block_1 * 32;
     for (var i = 0; i < 8; i++) {  // transposition.py:33
         var values_1 = 0u;
-        if u32(row + (i * 4 + thread_row)) < u32(transpose_u32_params.x_extent_0) && u32(col + thread_col) < u32(transpose_u32_params.x_extent_1) {
+        if (u32(row + (i * 4 + thread_row)) < u32(transpose_u32_params.x_extent_0)) & (u32(col + thread_col) < u32(transpose_u32_params.x_extent_1)) {
             values_1 = transpose_u32_x[(row + (i * 4 + thread_row)) * transpose_u32_params.x_extent_1 + (col + thread_col)];
         }
         values[i] = values_1;
@@ -53,7 +53,7 @@ fn transpose_u32(
         staged_tile[i] = transpose_u32_staged[thread_col * 33 + (i * 4 + thread_row)];
     }
     for (var i = 0; i < 8; i++) {
-        if u32(col + (i * 4 + thread_row)) < u32(transpose_u32_params.out_extent_0) && u32(row + thread_col) < u32(transpose_u32_params.out_extent_1) {
+        if (u32(col + (i * 4 + thread_row)) < u32(transpose_u32_params.out_extent_0)) & (u32(row + thread_col) < u32(transpose_u32_params.out_extent_1)) {
             transpose_u32_out[(col + (i * 4 + thread_row)) * transpose_u32_params.out_extent_1 + (row + thread_col)] = staged_tile[i];
         }
     }
@@ -98,7 +98,7 @@ fn transpose_u16(
     let col = block_1 * 32;
     for (var i = 0; i < 8; i++) {  // transposition.py:33
         var values_1 = 0;
-        if u32(row + (i * 4 + thread_row)) < u32(transpose_u16_params.x_extent_0) && u32(col + thread_col) < u32(transpose_u16_params.x_extent_1) {
+        if (u32(row + (i * 4 + thread_row)) < u32(transpose_u16_params.x_extent_0)) & (u32(col + thread_col) < u32(transpose_u16_params.x_extent_1)) {
             values_1 = i32((transpose_u16_x[((row + (i * 4 + thread_row)) * transpose_u16_params.x_extent_1 + (col + thread_col)) >> 1u] >> u32((((row + (i * 4 + thread_row)) * transpose_u16_params.x_extent_1 + (col + thread_col)) & 1) * 16)) & 0xFFFFu);
         }
         values[i] = values_1;
@@ -112,7 +112,7 @@ fn transpose_u16(
         staged_tile[i] = transpose_u16_staged[thread_col * 33 + (i * 4 + thread_row)];
     }
     for (var i = 0; i < 8; i++) {
-        if u32(col + (i * 4 + thread_row)) < u32(transpose_u16_params.out_extent_0) && u32(row + thread_col) < u32(transpose_u16_params.out_extent_1) {
+        if (u32(col + (i * 4 + thread_row)) < u32(transpose_u16_params.out_extent_0)) & (u32(row + thread_col) < u32(transpose_u16_params.out_extent_1)) {
             let at = (col + (i * 4 + thread_row)) * transpose_u16_params.out_extent_1 + (row + thread_col);
             let shift = u32((at & 1) * 16);
             let bits = (u32(staged_tile[i]) & 0xFFFFu) << shift;

@@ -44,7 +44,7 @@ fn wide_key_words(
     let high = wide_key_words_x[row * wide_key_words_params.x_extent_1 + (2 * col_1 + 1)];
     let magnitude = high & ~wide_key_words_params.sign;  // keys.py:68
     var high_1 = 0u;
-    if wide_key_words_params.sign != 0u && (magnitude | u32(low != 0u)) > wide_key_words_params.infinity {  // keys.py:69
+    if (wide_key_words_params.sign != 0u) & ((magnitude | u32(low != 0u)) > wide_key_words_params.infinity) {  // keys.py:69
         high_1 = wide_key_words_params.sign + wide_key_words_params.infinity + 1u;  // keys.py:70
         low = 0u;
     } else if (high & wide_key_words_params.sign) != 0u {
@@ -96,7 +96,7 @@ fn wide_key_words_wide_rows(
     let index_1 = i32(u32(index) % u32((wide_key_words_wide_rows_params.threads_1 + 3) >> 2u));
     let row = i32(u32(index) / u32((wide_key_words_wide_rows_params.threads_1 + 3) >> 2u));
     let col = index_1 * 4;
-    if col + 3 < wide_key_words_wide_rows_params.threads_1 && row < wide_key_words_wide_rows_params.indices_extent_0 && col + 3 < wide_key_words_wide_rows_params.indices_extent_1 {
+    if (col + 3 < wide_key_words_wide_rows_params.threads_1) & (row < wide_key_words_wide_rows_params.indices_extent_0) & (col + 3 < wide_key_words_wide_rows_params.indices_extent_1) {
         let indices_run = wide_key_words_wide_rows_indices[(row * wide_key_words_wide_rows_params.indices_extent_1 + col) >> 2u];  // keys.py:97
         var col_1 = 0;
         if wide_key_words_wide_rows_params.upper != 0u {  // keys.py:98
@@ -108,7 +108,7 @@ fn wide_key_words_wide_rows(
         var low = x_run.x;
         let magnitude = x_run.y & ~wide_key_words_wide_rows_params.sign;  // keys.py:68
         var high = 0u;
-        if wide_key_words_wide_rows_params.sign != 0u && (magnitude | u32(low != 0u)) > wide_key_words_wide_rows_params.infinity {  // keys.py:69
+        if (wide_key_words_wide_rows_params.sign != 0u) & ((magnitude | u32(low != 0u)) > wide_key_words_wide_rows_params.infinity) {  // keys.py:69
             high = wide_key_words_wide_rows_params.sign + wide_key_words_wide_rows_params.infinity + 1u;  // keys.py:70
             low = 0u;
         } else if (x_run.y & wide_key_words_wide_rows_params.sign) != 0u {
@@ -132,7 +132,7 @@ fn wide_key_words_wide_rows(
         var low_2 = x_run_1.x;
         let magnitude_1 = x_run_1.y & ~wide_key_words_wide_rows_params.sign;  // keys.py:68
         var high_2 = 0u;
-        if wide_key_words_wide_rows_params.sign != 0u && (magnitude_1 | u32(low_2 != 0u)) > wide_key_words_wide_rows_params.infinity {  // keys.py:69
+        if (wide_key_words_wide_rows_params.sign != 0u) & ((magnitude_1 | u32(low_2 != 0u)) > wide_key_words_wide_rows_params.infinity) {  // keys.py:69
             high_2 = wide_key_words_wide_rows_params.sign + wide_key_words_wide_rows_params.infinity + 1u;  // keys.py:70
             low_2 = 0u;
         } else if (x_run_1.y & wide_key_words_wide_rows_params.sign) != 0u {
@@ -156,7 +156,7 @@ fn wide_key_words_wide_rows(
         var low_4 = x_run_2.x;
         let magnitude_2 = x_run_2.y & ~wide_key_words_wide_rows_params.sign;  // keys.py:68
         var high_4 = 0u;
-        if wide_key_words_wide_rows_params.sign != 0u && (magnitude_2 | u32(low_4 != 0u)) > wide_key_words_wide_rows_params.infinity {  // keys.py:69
+        if (wide_key_words_wide_rows_params.sign != 0u) & ((magnitude_2 | u32(low_4 != 0u)) > wide_key_words_wide_rows_params.infinity) {  // keys.py:69
             high_4 = wide_key_words_wide_rows_params.sign + wide_key_words_wide_rows_params.infinity + 1u;  // keys.py:70
             low_4 = 0u;
         } else if (x_run_2.y & wide_key_words_wide_rows_params.sign) != 0u {
@@ -180,7 +180,7 @@ fn wide_key_words_wide_rows(
         var low_6 = x_run_3.x;
         let magnitude_3 = x_run_3.y & ~wide_key_words_wide_rows_params.sign;  // keys.py:68
         var high_6 = 0u;
-        if wide_key_words_wide_rows_params.sign != 0u && (magnitude_3 | u32(low_6 != 0u)) > wide_key_words_wide_rows_params.infinity {  // keys.py:69
+        if (wide_key_words_wide_rows_params.sign != 0u) & ((magnitude_3 | u32(low_6 != 0u)) > wide_key_words_wide_rows_params.infinity) {  // keys.py:69
             high_6 = wide_key_words_wide_rows_params.sign + wide_key_words_wide_rows_params.infinity + 1u;  // keys.py:70
             low_6 = 0u;
         } else if (x_run_3.y & wide_key_words_wide_rows_params.sign) != 0u {
@@ -211,7 +211,7 @@ fn wide_key_words_wide_rows(
             var low = x_run.x;
             let magnitude = x_run.y & ~wide_key_words_wide_rows_params.sign;  // keys.py:68
             var high = 0u;
-            if wide_key_words_wide_rows_params.sign != 0u && (magnitude | u32(low != 0u)) > wide_key_words_wide_rows_params.infinity {  // keys.py:69
+            if (wide_key_words_wide_rows_params.sign != 0u) & ((magnitude | u32(low != 0u)) > wide_key_words_wide_rows_params.infinity) {  // keys.py:69
                 high = wide_key_words_wide_rows_params.sign + wide_key_words_wide_rows_params.infinity + 1u;  // keys.py:70
                 low = 0u;
             } else if (x_run.y & wide_key_words_wide_rows_params.sign) != 0u {

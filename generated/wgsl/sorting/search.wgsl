@@ -44,7 +44,7 @@ fn search_sorted_u32(
     while low < high {  // search.py:29
         let middle = low + ((high - low) >> 1u);  // search.py:30
         let upper = key_of(sequence[middle], params.sign, params.infinity, params.flip);  // keys.py:66
-        if upper < key_0 || (upper == key_0 && params.right != 0u) {  // search.py:32
+        if (upper < key_0) | ((upper == key_0) & (params.right != 0u)) {  // search.py:32
             low = middle + 1;  // search.py:33
         } else {
             high = middle;  // search.py:35

@@ -183,7 +183,7 @@ fn select_in_tiles_u32(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted_1 && wanted_1 <= before + count {  // selection.py:67
+        if (before < wanted_1) & (wanted_1 <= before + count) {  // selection.py:67
             let t = wanted_1 - before;  // selection.py:68
             select_in_tiles_u32_chosen[0] = tid;
             select_in_tiles_u32_chosen[1] = t;
@@ -219,23 +219,23 @@ fn select_in_tiles_u32(
     let before = value - counts;
     var place = start + (before & 65535) + min(before >> 16u, wanted);  // selection.py:97
     let ties = wanted - (before >> 16u);  // selection.py:98
-    var kept = i32(keys_0_1 < last || (keys_0_1 == last && ties > 0));  // selection.py:102
+    var kept = i32((keys_0_1 < last) | ((keys_0_1 == last) & (ties > 0)));  // selection.py:102
     let ties_1 = ties - i32(keys_0_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_1_1 < last || (keys_1_1 == last && ties_1 > 0)) << 1u);  // selection.py:102
+    kept = kept | (i32((keys_1_1 < last) | ((keys_1_1 == last) & (ties_1 > 0))) << 1u);  // selection.py:102
     let ties_2 = ties_1 - i32(keys_1_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_2_1 < last || (keys_2_1 == last && ties_2 > 0)) << 2u);  // selection.py:102
+    kept = kept | (i32((keys_2_1 < last) | ((keys_2_1 == last) & (ties_2 > 0))) << 2u);  // selection.py:102
     let ties_3 = ties_2 - i32(keys_2_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_3_1 < last || (keys_3_1 == last && ties_3 > 0)) << 3u);  // selection.py:102
+    kept = kept | (i32((keys_3_1 < last) | ((keys_3_1 == last) & (ties_3 > 0))) << 3u);  // selection.py:102
     let ties_4 = ties_3 - i32(keys_3_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_4_1 < last || (keys_4_1 == last && ties_4 > 0)) << 4u);  // selection.py:102
+    kept = kept | (i32((keys_4_1 < last) | ((keys_4_1 == last) & (ties_4 > 0))) << 4u);  // selection.py:102
     let ties_5 = ties_4 - i32(keys_4_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_5_1 < last || (keys_5_1 == last && ties_5 > 0)) << 5u);  // selection.py:102
+    kept = kept | (i32((keys_5_1 < last) | ((keys_5_1 == last) & (ties_5 > 0))) << 5u);  // selection.py:102
     let ties_6 = ties_5 - i32(keys_5_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_6_1 < last || (keys_6_1 == last && ties_6 > 0)) << 6u);  // selection.py:102
+    kept = kept | (i32((keys_6_1 < last) | ((keys_6_1 == last) & (ties_6 > 0))) << 6u);  // selection.py:102
     let ties_7 = ties_6 - i32(keys_6_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_7_1 < last || (keys_7_1 == last && ties_7 > 0)) << 7u);  // selection.py:102
+    kept = kept | (i32((keys_7_1 < last) | ((keys_7_1 == last) & (ties_7 > 0))) << 7u);  // selection.py:102
     let ties_8 = ties_7 - i32(keys_7_1 == last);  // selection.py:103
-    kept = kept | (i32(keys_8_1 < last || (keys_8_1 == last && ties_8 > 0)) << 8u);  // selection.py:102
+    kept = kept | (i32((keys_8_1 < last) | ((keys_8_1 == last) & (ties_8 > 0))) << 8u);  // selection.py:102
     while kept != 0 {  // selection.py:104
         let col_8 = (block_1 * 256 + tid) * 9 + i32(countTrailingZeros(kept));  // selection.py:105
         let col_9 = place;  // selection.py:106
@@ -346,7 +346,7 @@ fn count_candidates_u32(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted_1 && wanted_1 <= before + count {  // selection.py:67
+        if (before < wanted_1) & (wanted_1 <= before + count) {  // selection.py:67
             let t = wanted_1 - before;  // selection.py:68
             count_candidates_u32_chosen[0] = tid;
             count_candidates_u32_chosen[1] = t;
@@ -494,7 +494,7 @@ fn count_selected_u32(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted_1 && wanted_1 <= before + count {  // selection.py:67
+        if (before < wanted_1) & (wanted_1 <= before + count) {  // selection.py:67
             let t = wanted_1 - before;  // selection.py:68
             count_selected_u32_chosen[0] = tid;
             count_selected_u32_chosen[1] = t;
@@ -628,7 +628,7 @@ fn count_selected_u32_wide_rows(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted_1 && wanted_1 <= before + count {  // selection.py:67
+        if (before < wanted_1) & (wanted_1 <= before + count) {  // selection.py:67
             let t = wanted_1 - before;  // selection.py:68
             count_selected_u32_wide_rows_chosen[0] = tid;
             count_selected_u32_wide_rows_chosen[1] = t;
@@ -789,7 +789,7 @@ fn gather_selected_u32(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted && wanted <= before + count {  // selection.py:67
+        if (before < wanted) & (wanted <= before + count) {  // selection.py:67
             let t = wanted - before;  // selection.py:68
             gather_selected_u32_chosen[0] = tid;
             gather_selected_u32_chosen[1] = t;
@@ -828,23 +828,23 @@ fn gather_selected_u32(
     let before = value - counts;
     var place = start + (before & 65535) + min(before >> 16u, ties);  // selection.py:97
     let ties_1 = ties - (before >> 16u);  // selection.py:98
-    var kept = i32(keys_0_1 < prefix || (keys_0_1 == prefix && ties_1 > 0));  // selection.py:102
+    var kept = i32((keys_0_1 < prefix) | ((keys_0_1 == prefix) & (ties_1 > 0)));  // selection.py:102
     let ties_2 = ties_1 - i32(keys_0_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_1_1 < prefix || (keys_1_1 == prefix && ties_2 > 0)) << 1u);  // selection.py:102
+    kept = kept | (i32((keys_1_1 < prefix) | ((keys_1_1 == prefix) & (ties_2 > 0))) << 1u);  // selection.py:102
     let ties_3 = ties_2 - i32(keys_1_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_2_1 < prefix || (keys_2_1 == prefix && ties_3 > 0)) << 2u);  // selection.py:102
+    kept = kept | (i32((keys_2_1 < prefix) | ((keys_2_1 == prefix) & (ties_3 > 0))) << 2u);  // selection.py:102
     let ties_4 = ties_3 - i32(keys_2_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_3_1 < prefix || (keys_3_1 == prefix && ties_4 > 0)) << 3u);  // selection.py:102
+    kept = kept | (i32((keys_3_1 < prefix) | ((keys_3_1 == prefix) & (ties_4 > 0))) << 3u);  // selection.py:102
     let ties_5 = ties_4 - i32(keys_3_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_4_1 < prefix || (keys_4_1 == prefix && ties_5 > 0)) << 4u);  // selection.py:102
+    kept = kept | (i32((keys_4_1 < prefix) | ((keys_4_1 == prefix) & (ties_5 > 0))) << 4u);  // selection.py:102
     let ties_6 = ties_5 - i32(keys_4_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_5_1 < prefix || (keys_5_1 == prefix && ties_6 > 0)) << 5u);  // selection.py:102
+    kept = kept | (i32((keys_5_1 < prefix) | ((keys_5_1 == prefix) & (ties_6 > 0))) << 5u);  // selection.py:102
     let ties_7 = ties_6 - i32(keys_5_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_6_1 < prefix || (keys_6_1 == prefix && ties_7 > 0)) << 6u);  // selection.py:102
+    kept = kept | (i32((keys_6_1 < prefix) | ((keys_6_1 == prefix) & (ties_7 > 0))) << 6u);  // selection.py:102
     let ties_8 = ties_7 - i32(keys_6_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_7_1 < prefix || (keys_7_1 == prefix && ties_8 > 0)) << 7u);  // selection.py:102
+    kept = kept | (i32((keys_7_1 < prefix) | ((keys_7_1 == prefix) & (ties_8 > 0))) << 7u);  // selection.py:102
     let ties_9 = ties_8 - i32(keys_7_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_8_1 < prefix || (keys_8_1 == prefix && ties_9 > 0)) << 8u);  // selection.py:102
+    kept = kept | (i32((keys_8_1 < prefix) | ((keys_8_1 == prefix) & (ties_9 > 0))) << 8u);  // selection.py:102
     while kept != 0 {  // selection.py:104
         let col_8 = (tile * 256 + tid) * 9 + i32(countTrailingZeros(kept));  // selection.py:105
         let col_9 = place;  // selection.py:106
@@ -981,7 +981,7 @@ fn gather_selected_u32_wide_rows(
             value = combine(total, value);
         }
         let before = value - count;
-        if before < wanted && wanted <= before + count {  // selection.py:67
+        if (before < wanted) & (wanted <= before + count) {  // selection.py:67
             let t = wanted - before;  // selection.py:68
             gather_selected_u32_wide_rows_chosen[0] = tid;
             gather_selected_u32_wide_rows_chosen[1] = t;
@@ -1021,23 +1021,23 @@ fn gather_selected_u32_wide_rows(
     let before = value - counts;
     var place = start + (before & 65535) + min(before >> 16u, ties);  // selection.py:97
     let ties_1 = ties - (before >> 16u);  // selection.py:98
-    var kept = i32(keys_0_1 < prefix || (keys_0_1 == prefix && ties_1 > 0));  // selection.py:102
+    var kept = i32((keys_0_1 < prefix) | ((keys_0_1 == prefix) & (ties_1 > 0)));  // selection.py:102
     let ties_2 = ties_1 - i32(keys_0_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_1_1 < prefix || (keys_1_1 == prefix && ties_2 > 0)) << 1u);  // selection.py:102
+    kept = kept | (i32((keys_1_1 < prefix) | ((keys_1_1 == prefix) & (ties_2 > 0))) << 1u);  // selection.py:102
     let ties_3 = ties_2 - i32(keys_1_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_2_1 < prefix || (keys_2_1 == prefix && ties_3 > 0)) << 2u);  // selection.py:102
+    kept = kept | (i32((keys_2_1 < prefix) | ((keys_2_1 == prefix) & (ties_3 > 0))) << 2u);  // selection.py:102
     let ties_4 = ties_3 - i32(keys_2_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_3_1 < prefix || (keys_3_1 == prefix && ties_4 > 0)) << 3u);  // selection.py:102
+    kept = kept | (i32((keys_3_1 < prefix) | ((keys_3_1 == prefix) & (ties_4 > 0))) << 3u);  // selection.py:102
     let ties_5 = ties_4 - i32(keys_3_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_4_1 < prefix || (keys_4_1 == prefix && ties_5 > 0)) << 4u);  // selection.py:102
+    kept = kept | (i32((keys_4_1 < prefix) | ((keys_4_1 == prefix) & (ties_5 > 0))) << 4u);  // selection.py:102
     let ties_6 = ties_5 - i32(keys_4_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_5_1 < prefix || (keys_5_1 == prefix && ties_6 > 0)) << 5u);  // selection.py:102
+    kept = kept | (i32((keys_5_1 < prefix) | ((keys_5_1 == prefix) & (ties_6 > 0))) << 5u);  // selection.py:102
     let ties_7 = ties_6 - i32(keys_5_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_6_1 < prefix || (keys_6_1 == prefix && ties_7 > 0)) << 6u);  // selection.py:102
+    kept = kept | (i32((keys_6_1 < prefix) | ((keys_6_1 == prefix) & (ties_7 > 0))) << 6u);  // selection.py:102
     let ties_8 = ties_7 - i32(keys_6_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_7_1 < prefix || (keys_7_1 == prefix && ties_8 > 0)) << 7u);  // selection.py:102
+    kept = kept | (i32((keys_7_1 < prefix) | ((keys_7_1 == prefix) & (ties_8 > 0))) << 7u);  // selection.py:102
     let ties_9 = ties_8 - i32(keys_7_1 == prefix);  // selection.py:103
-    kept = kept | (i32(keys_8_1 < prefix || (keys_8_1 == prefix && ties_9 > 0)) << 8u);  // selection.py:102
+    kept = kept | (i32((keys_8_1 < prefix) | ((keys_8_1 == prefix) & (ties_9 > 0))) << 8u);  // selection.py:102
     while kept != 0 {  // selection.py:104
         let col_8 = (tile * 256 + tid) * 9 + i32(countTrailingZeros(kept));  // selection.py:105
         let col_9 = place;  // selection.py:106

@@ -285,7 +285,7 @@ fn run_lengths_u32(
     let previous_0 = key_of(run_lengths_u32_x[row * run_lengths_u32_params.x_extent_1 + col_1], run_lengths_u32_params.sign, run_lengths_u32_params.infinity, run_lengths_u32_params.flip);  // keys.py:66
     var length = i32((col == 0) | (key_0 != previous_0) | false);  // statistics.py:59
     var chosen = false;
-    if length == 1 && col + 1 < run_lengths_u32_params.out_extent_1 {  // statistics.py:60
+    if (length == 1) & (col + 1 < run_lengths_u32_params.out_extent_1) {  // statistics.py:60
         let i = col + 1;
         let key_0_1 = key_of(run_lengths_u32_x[row * run_lengths_u32_params.x_extent_1 + i], run_lengths_u32_params.sign, run_lengths_u32_params.infinity, run_lengths_u32_params.flip);  // keys.py:66
         let col_2 = i - 1;  // marks.py:51
@@ -301,7 +301,7 @@ fn run_lengths_u32(
         while low < high {  // search.py:29
             let middle = low + ((high - low) >> 1u);  // search.py:30
             let upper = key_of(run_lengths_u32_x[row * run_lengths_u32_params.x_extent_1 + middle], run_lengths_u32_params.sign, run_lengths_u32_params.infinity, run_lengths_u32_params.flip);  // keys.py:66
-            if upper < key_0_1 || upper == key_0_1 {  // search.py:32
+            if (upper < key_0_1) | (upper == key_0_1) {  // search.py:32
                 low = middle + 1;  // search.py:33
             } else {
                 high = middle;  // search.py:35

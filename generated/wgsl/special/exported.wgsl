@@ -317,7 +317,7 @@ fn log1p_f32(x: f32) -> f32 {
 
 fn log_ratio(a: f32, b: f32) -> f32 {
     let ratio = ff_divide(a, b);  // gamma.py:59
-    return select(log_f32(a) - log_f32(b), log_f32(ratio), 7.523164e-37 < ratio && ratio < 1.329228e+36);  // gamma.py:60
+    return select(log_f32(a) - log_f32(b), log_f32(ratio), (7.523164e-37 < ratio) & (ratio < 1.329228e+36));  // gamma.py:60
 }
 
 fn log_share(a: f32, b: f32) -> f32 {
@@ -341,7 +341,7 @@ fn beta(a: f32, b: f32) -> f32 {
     let low = minimum_number(real(a), real(b));  // gamma.py:152
     let high = maximum_number(real(a), real(b));
     let total = low + high;  // gamma.py:153
-    if is_pole(high) || (is_pole(low) && !(is_whole(high) && (-ff_from_bits(0x7F800000u) < total && total <= 0.0))) {  // gamma.py:154
+    if is_pole(high) || (is_pole(low) && !(is_whole(high) & ((-ff_from_bits(0x7F800000u) < total) & (total <= 0.0)))) {  // gamma.py:154
         return ff_from_bits(0x7F800000u);  // gamma.py:155
     }
     if isinf_f32(total) {  // gamma.py:156
@@ -463,7 +463,7 @@ fn times_power_of_two(x: f32, n: i32) -> f32 {
 }
 
 fn erfc_f32_1(x: f32) -> f32 {
-    if isnan_f32(x) || x < 0.5 {
+    if isnan_f32(x) | (x < 0.5) {
         return 1.0 - erf_f32_1(x);
     }
     let a = capped_abs(x, 10.5);
@@ -510,7 +510,7 @@ fn polynomial_7(t: f32) -> f32 {
 
 fn erfinv(x: f32) -> f32 {
     let t = real(x);  // integrals.py:44
-    if isnan_f32(t) || abs(t) > 1.0 {  // integrals.py:45
+    if isnan_f32(t) | (abs(t) > 1.0) {  // integrals.py:45
         return ff_from_bits(0x7FC00000u);  // integrals.py:46
     }
     if abs(t) == 1.0 {  // integrals.py:47
@@ -692,7 +692,7 @@ fn elliptic(ratio: f32, sine_weight: f32) -> f32 {
 
 fn ellipk(m: f32) -> f32 {
     let t = real(m);  // integrals.py:127
-    if isnan_f32(t) || t > 1.0 {  // integrals.py:128
+    if isnan_f32(t) | (t > 1.0) {  // integrals.py:128
         return ff_from_bits(0x7FC00000u);  // integrals.py:129
     }
     if t == 1.0 || isinf_f32(t) {  // integrals.py:130
@@ -703,7 +703,7 @@ fn ellipk(m: f32) -> f32 {
 
 fn ellipe(m: f32) -> f32 {
     let t = real(m);  // integrals.py:138
-    if isnan_f32(t) || t > 1.0 {  // integrals.py:139
+    if isnan_f32(t) | (t > 1.0) {  // integrals.py:139
         return ff_from_bits(0x7FC00000u);  // integrals.py:140
     }
     if t == 1.0 || isinf_f32(t) {  // integrals.py:141
@@ -1202,7 +1202,7 @@ fn polynomial_31(t: f32) -> f32 {
 
 fn airy_ai(x: f32) -> f32 {
     let t = real(x);  // airy.py:57
-    if !isfinite_f32(t) || t < -1048576.0 {  // airy.py:58
+    if !isfinite_f32(t) | (t < -1048576.0) {  // airy.py:58
         return ff_from_bits(0x7FC00000u);  // airy.py:59
     }
     if t < -2.5 {  // airy.py:60
@@ -1296,7 +1296,7 @@ fn polynomial_35(t: f32) -> f32 {
 
 fn airy_bi(x: f32) -> f32 {
     let t = real(x);  // airy.py:74
-    if !isfinite_f32(t) || t < -1048576.0 {  // airy.py:75
+    if !isfinite_f32(t) | (t < -1048576.0) {  // airy.py:75
         return ff_from_bits(0x7FC00000u);  // airy.py:76
     }
     if t < -2.5 {  // airy.py:77
@@ -1321,7 +1321,7 @@ fn airy_bi(x: f32) -> f32 {
 }
 
 fn is_negative(x: f32) -> bool {
-    return isnan_f32(x) || x < 0.0;  // incomplete.py:21
+    return isnan_f32(x) | (x < 0.0);  // incomplete.py:21
 }
 
 fn edge_series(a: f32, bx: f32, x: f32) -> f32 {
@@ -1348,7 +1348,7 @@ fn polynomial_36(t: f32) -> f32 {
 
 fn deviance(a: f32, x: f32, excess: f32) -> f32 {
     let v = ff_divide(0.5 * excess, a + 0.5 * excess);  // tails.py:38
-    if -0.6 * a < excess && excess < 1.9 * a {  // tails.py:39
+    if (-0.6 * a < excess) & (excess < 1.9 * a) {  // tails.py:39
         return v * (excess - a * (2.0 * v * v * polynomial_36(v * v)));  // tails.py:40
     }
     return excess - a * log_ratio(x, a);  // tails.py:41
@@ -1426,16 +1426,16 @@ fn probability(tail_is_lower: bool, tail_log: f32, tail_slope: f32, tail_density
 fn incomplete_gamma(a: f32, x: f32) -> f32 {
     let none_below = x == 0.0 || isinf_f32(a);  // incomplete.py:32
     let all_below = a == 0.0 || isinf_f32(x);
-    if is_negative(a) || is_negative(x) || (none_below && all_below) {  // incomplete.py:33
+    if (is_negative(a) || is_negative(x)) | (none_below & all_below) {  // incomplete.py:33
         return ff_from_bits(0x7FC00000u);  // incomplete.py:34
     }
-    if none_below || all_below {  // incomplete.py:35
+    if none_below | all_below {  // incomplete.py:35
         return select(0.0, 1.0, all_below == true);  // incomplete.py:36
     }
     let is_lower = x < maximum_number(a, 1.0);  // tails.py:94
     var log_ = 0.0;
     var slope = 0.0;
-    if is_lower && a < 0.5 {  // tails.py:95
+    if is_lower & (a < 0.5) {  // tails.py:95
         let rest = edge_series(a, x, 0.0);  // tails.py:96
         let t = a * log_f32(x) - log_factorial(a) + log1p_f32(rest);  // tails.py:97
         let t_1 = ff_divide(a * ff_exp(-x), 1.0 + rest);
@@ -1444,7 +1444,7 @@ fn incomplete_gamma(a: f32, x: f32) -> f32 {
     } else {
         let deviance_1 = deviance(a, x, x - a);  // tails.py:99
         let factorial = scaled_factorial(a);
-        if a >= 20.0 && deviance_1 < 8.0 {  // tails.py:100
+        if (a >= 20.0) & (deviance_1 < 8.0) {  // tails.py:100
             let root = sqrt(deviance_1);  // tails.py:101
             let height = ff_divide(ff_exp(-deviance_1), factorial);
             let side = select(1.0, -1.0, is_lower);  // tails.py:102
@@ -1481,16 +1481,16 @@ fn probability_1(tail_is_lower: bool, tail_log: f32, tail_slope: f32, tail_densi
 fn incomplete_gamma_1(a: f32, x: f32) -> f32 {
     let none_below = x == 0.0 || isinf_f32(a);  // incomplete.py:32
     let all_below = a == 0.0 || isinf_f32(x);
-    if is_negative(a) || is_negative(x) || (none_below && all_below) {  // incomplete.py:33
+    if (is_negative(a) || is_negative(x)) | (none_below & all_below) {  // incomplete.py:33
         return ff_from_bits(0x7FC00000u);  // incomplete.py:34
     }
-    if none_below || all_below {  // incomplete.py:35
+    if none_below | all_below {  // incomplete.py:35
         return select(0.0, 1.0, all_below == false);  // incomplete.py:36
     }
     let is_lower = x < maximum_number(a, 1.0);  // tails.py:94
     var log_ = 0.0;
     var slope = 0.0;
-    if is_lower && a < 0.5 {  // tails.py:95
+    if is_lower & (a < 0.5) {  // tails.py:95
         let rest = edge_series(a, x, 0.0);  // tails.py:96
         let t = a * log_f32(x) - log_factorial(a) + log1p_f32(rest);  // tails.py:97
         let t_1 = ff_divide(a * ff_exp(-x), 1.0 + rest);
@@ -1499,7 +1499,7 @@ fn incomplete_gamma_1(a: f32, x: f32) -> f32 {
     } else {
         let deviance_1 = deviance(a, x, x - a);  // tails.py:99
         let factorial = scaled_factorial(a);
-        if a >= 20.0 && deviance_1 < 8.0 {  // tails.py:100
+        if (a >= 20.0) & (deviance_1 < 8.0) {  // tails.py:100
             let root = sqrt(deviance_1);  // tails.py:101
             let height = ff_divide(ff_exp(-deviance_1), factorial);
             let side = select(1.0, -1.0, is_lower);  // tails.py:102
@@ -1560,91 +1560,6 @@ fn density_ratio(a: f32, b: f32, x: f32, y: f32, shortfall: f32, w: f32) -> f32 
     return ff_divide(ff_exp(-decay_2), down * up);  // tails.py:144
 }
 
-fn quadrature(a: f32, b: f32, x: f32, y: f32, shortfall: f32) -> f32 {
-    let spread = sqrt(a * y * y + b * x * x);  // tails.py:150
-    let distance = ff_divide(shortfall, spread);  // tails.py:151
-    let width = ff_divide(sqrt(distance * distance + 40.0) - distance, spread);  // tails.py:152
-    var total = 0.0 + 0.023587668 * density_ratio(a, b, x, y, shortfall, 0.9907803 * width);  // tails.py:155
-    total += 0.05346966 * density_ratio(a, b, x, y, shortfall, 0.9520586 * width);
-    total += 0.080039166 * density_ratio(a, b, x, y, shortfall, 0.88495135 * width);
-    total += 0.10158371 * density_ratio(a, b, x, y, shortfall, 0.793659 * width);
-    total += 0.11674627 * density_ratio(a, b, x, y, shortfall, 0.68391573 * width);
-    total += 0.12457352 * density_ratio(a, b, x, y, shortfall, 0.5626167 * width);
-    total += 0.12457352 * density_ratio(a, b, x, y, shortfall, 0.4373833 * width);
-    total += 0.11674627 * density_ratio(a, b, x, y, shortfall, 0.31608424 * width);
-    total += 0.10158371 * density_ratio(a, b, x, y, shortfall, 0.20634103 * width);
-    total += 0.080039166 * density_ratio(a, b, x, y, shortfall, 0.11504866 * width);
-    total += 0.05346966 * density_ratio(a, b, x, y, shortfall, 0.04794137 * width);
-    total += 0.023587668 * density_ratio(a, b, x, y, shortfall, 0.009219683 * width);
-    return ff_divide(1.0, total * width);  // tails.py:156
-}
-
-fn incomplete_beta(a: f32, b: f32, x: f32) -> f32 {
-    let none_below = b == 0.0 || isinf_f32(a);  // incomplete.py:54
-    let all_below = a == 0.0 || isinf_f32(b);
-    if is_negative(a) || is_negative(b) || is_negative(x) || x > 1.0 || (none_below && all_below) {  // incomplete.py:55
-        return ff_from_bits(0x7FC00000u);  // incomplete.py:56
-    }
-    if x == 0.0 || x == 1.0 {  // incomplete.py:57
-        return x;  // incomplete.py:58
-    }
-    if none_below || all_below {  // incomplete.py:59
-        return select(0.0, 1.0, all_below);  // incomplete.py:60
-    }
-    var result = 0.0;
-    if isfinite_f32(a + b) {  // incomplete.py:61
-        var y = 1.0 - x;
-        var a_1 = a;  // tails.py:160
-        var b_1 = b;
-        var x_1 = x;
-        let small = minimum_number(a_1, b_1);  // tails.py:162
-        let large = maximum_number(a_1, b_1);
-        let total = a_1 + b_1;
-        let lost = large - total + small;  // tails.py:164
-        let density_slope = select(fma(total, y, -b_1) + lost * y, fma(-total, x_1, a_1) - lost * x_1, x_1 < y);  // tails.py:165
-        let is_lower = density_slope >= x_1 - y;  // tails.py:166
-        var shortfall = density_slope;
-        if !is_lower {  // tails.py:167
-            let t = b_1;  // tails.py:168
-            let t_1 = a_1;
-            let t_2 = y;
-            let t_3 = x_1;
-            let t_4 = -shortfall;
-            a_1 = t;
-            b_1 = t_1;
-            x_1 = t_2;
-            y = t_3;
-            shortfall = t_4;
-        }
-        var log_ = 0.0;
-        var slope = 0.0;
-        if a_1 < 0.5 {  // tails.py:169
-            let rest = edge_series(a_1, b_1 * x_1, x_1);  // tails.py:170
-            log_ = log_rising(b_1, a_1, x_1) - log_factorial(a_1) + log1p_f32(rest);  // tails.py:171
-            slope = ff_divide(a_1 * ff_exp(b_1 * log1p_f32(-x_1)), 1.0 + rest);  // tails.py:172
-        } else {
-            let deviance_1 = deviance(a_1, total * x_1, -shortfall) + deviance(b_1, total * y, shortfall);  // tails.py:174
-            if small >= 200.0 && deviance_1 < 8.0 {  // tails.py:175
-                slope = quadrature(a_1, b_1, x_1, y, shortfall);  // tails.py:176
-            } else if deviance_1 > 1048576.0 {
-                slope = shortfall;  // tails.py:178
-            } else {
-                slope = continued_fraction(ff_divide(1.0, a_1), b_1 * x_1, x_1, shortfall);  // tails.py:180
-            }
-            let growth_2 = ff_divide(ff_divide(scaled_factorial(total), scaled_factorial(large)), 1.0 + ff_divide(small, large));  // tails.py:181
-            log_ = log_f32(ff_divide(ff_divide(small, scaled_factorial(small)) * growth_2, slope)) - deviance_1;  // tails.py:182
-        }
-        result = probability(is_lower, log_, slope, density_slope);  // incomplete.py:61
-    } else {
-        result = ff_from_bits(0x7FC00000u);
-    }
-    return result;
-}
-
-fn betainc(a: f32, b: f32, x: f32) -> f32 {
-    return incomplete_beta(real(a), real(b), real(x));  // incomplete.py:67
-}
-
 fn below_quantile(a: f32, log_lower: f32) -> f32 {
     if a < 3.0 {  // incomplete.py:73
         return ff_exp(ff_divide(log_lower + log_factorial(a), a));  // incomplete.py:74
@@ -1674,7 +1589,7 @@ fn quantile(shapes_0: f32, p: f32, low: f32, high: f32, point: f32) -> f32 {
         let is_lower = x < maximum_number(shapes_0, 1.0);  // tails.py:94
         var log_ = 0.0;
         var slope = 0.0;
-        if is_lower && shapes_0 < 0.5 {  // tails.py:95
+        if is_lower & (shapes_0 < 0.5) {  // tails.py:95
             let rest = edge_series(shapes_0, x, 0.0);  // tails.py:96
             let t = shapes_0 * log_f32(x) - log_factorial(shapes_0) + log1p_f32(rest);  // tails.py:97
             let t_1 = ff_divide(shapes_0 * ff_exp(-x), 1.0 + rest);
@@ -1683,7 +1598,7 @@ fn quantile(shapes_0: f32, p: f32, low: f32, high: f32, point: f32) -> f32 {
         } else {
             let deviance_1 = deviance(shapes_0, x, x - shapes_0);  // tails.py:99
             let factorial = scaled_factorial(shapes_0);
-            if shapes_0 >= 20.0 && deviance_1 < 8.0 {  // tails.py:100
+            if (shapes_0 >= 20.0) & (deviance_1 < 8.0) {  // tails.py:100
                 let root = sqrt(deviance_1);  // tails.py:101
                 let height = ff_divide(ff_exp(-deviance_1), factorial);
                 let side = select(1.0, -1.0, is_lower);  // tails.py:102
@@ -1715,7 +1630,7 @@ fn quantile(shapes_0: f32, p: f32, low: f32, high: f32, point: f32) -> f32 {
         let is_close = abs(step) * maximum_number(slope, 1.0) < 0.00034526698;  // incomplete.py:101
         let is_noise = abs(wanted - log_) <= -2.3841858e-07 * wanted;  // incomplete.py:102
         var chosen = false;
-        if !(is_close || is_noise) {  // incomplete.py:104
+        if !(is_close | is_noise) {  // incomplete.py:104
             chosen = abs(point_1 - last) <= (2.0 + 0.25 * f32(count)) * 1.1920929e-07 * last;
         } else {
             chosen = true;
@@ -1728,10 +1643,10 @@ fn quantile(shapes_0: f32, p: f32, low: f32, high: f32, point: f32) -> f32 {
 }
 
 fn gamma_quantile(a: f32, p: f32) -> f32 {
-    if is_negative(a) || is_negative(p) || p > 1.0 {  // incomplete.py:116
+    if (is_negative(a) || is_negative(p)) | (p > 1.0) {  // incomplete.py:116
         return ff_from_bits(0x7FC00000u);  // incomplete.py:117
     }
-    if p == 0.0 || p == 1.0 {  // incomplete.py:118
+    if (p == 0.0) | (p == 1.0) {  // incomplete.py:118
         return select(ff_from_bits(0x7F800000u), 0.0, p == 0.0);  // incomplete.py:119
     }
     if a == 0.0 || isinf_f32(a) {  // incomplete.py:120
@@ -1742,109 +1657,15 @@ fn gamma_quantile(a: f32, p: f32) -> f32 {
     if low < 1.1920929e-07 {  // incomplete.py:123
         return low;  // incomplete.py:124
     }
-    return quantile(a, p, low, high, select(high, low, p <= 0.5 || low < 0.3));  // incomplete.py:125
+    return quantile(a, p, low, high, select(high, low, (p <= 0.5) | (low < 0.3)));  // incomplete.py:125
 }
 
 fn gammaincinv(a: f32, p: f32) -> f32 {
     return gamma_quantile(real(a), real(p));  // incomplete.py:131
 }
 
-fn quantile_1(shapes_0: f32, shapes_1: f32, p: f32, low: f32, high: f32, point: f32) -> f32 {
-    var point_1 = point;  // incomplete.py:86
-    let log_lower = log_f32(p);  // incomplete.py:91
-    let log_upper = log1p_f32(-p);
-    for (var count = 0; count < 48; count++) {  // incomplete.py:92
-        let odds = point_1;  // incomplete.py:93
-        var x = ff_divide(odds, 1.0 + odds);  // incomplete.py:136
-        var y = ff_divide(1.0, 1.0 + odds);
-        var a = shapes_0;  // tails.py:160
-        var b = shapes_1;
-        let small = minimum_number(a, b);  // tails.py:162
-        let large = maximum_number(a, b);
-        let total = a + b;
-        let lost = large - total + small;  // tails.py:164
-        let density_slope = select(fma(total, y, -b) + lost * y, fma(-total, x, a) - lost * x, x < y);  // tails.py:165
-        let is_lower = density_slope >= x - y;  // tails.py:166
-        var shortfall = density_slope;
-        if !is_lower {  // tails.py:167
-            let t = b;  // tails.py:168
-            let t_1 = a;
-            let t_2 = y;
-            let t_3 = x;
-            let t_4 = -shortfall;
-            a = t;
-            b = t_1;
-            x = t_2;
-            y = t_3;
-            shortfall = t_4;
-        }
-        var log_ = 0.0;
-        var slope = 0.0;
-        if a < 0.5 {  // tails.py:169
-            let rest = edge_series(a, b * x, x);  // tails.py:170
-            log_ = log_rising(b, a, x) - log_factorial(a) + log1p_f32(rest);  // tails.py:171
-            slope = ff_divide(a * ff_exp(b * log1p_f32(-x)), 1.0 + rest);  // tails.py:172
-        } else {
-            let deviance_1 = deviance(a, total * x, -shortfall) + deviance(b, total * y, shortfall);  // tails.py:174
-            if small >= 200.0 && deviance_1 < 8.0 {  // tails.py:175
-                slope = quadrature(a, b, x, y, shortfall);  // tails.py:176
-            } else if deviance_1 > 1048576.0 {
-                slope = shortfall;  // tails.py:178
-            } else {
-                slope = continued_fraction(ff_divide(1.0, a), b * x, x, shortfall);  // tails.py:180
-            }
-            let growth_2 = ff_divide(ff_divide(scaled_factorial(total), scaled_factorial(large)), 1.0 + ff_divide(small, large));  // tails.py:181
-            log_ = log_f32(ff_divide(ff_divide(small, scaled_factorial(small)) * growth_2, slope)) - deviance_1;  // tails.py:182
-        }
-        let slope_1 = select(-slope, slope, is_lower);  // incomplete.py:94
-        let wanted = select(log_upper, log_lower, is_lower);
-        let step = minimum(maximum(ff_divide(wanted - log_, slope_1), -80.0), 80.0);  // incomplete.py:95
-        let bend = 0.5 * step * (density_slope - slope_1);  // incomplete.py:96
-        let last = point_1;  // incomplete.py:97
-        point_1 = minimum(maximum(point_1 * ff_exp(select(step, ff_divide(step, 1.0 + bend), abs(bend) < 0.5)), low), high);
-        let is_close = abs(step) * maximum_number(slope, 1.0) < 0.00034526698;  // incomplete.py:101
-        let is_noise = abs(wanted - log_) <= -2.3841858e-07 * wanted;  // incomplete.py:102
-        var chosen = false;
-        if !(is_close || is_noise) {  // incomplete.py:104
-            chosen = abs(point_1 - last) <= (2.0 + 0.25 * f32(count)) * 1.1920929e-07 * last;
-        } else {
-            chosen = true;
-        }
-        if chosen {
-            return point_1;  // incomplete.py:105
-        }
-    }
-    return ff_from_bits(0x7FC00000u);  // incomplete.py:106
-}
-
-fn beta_quantile(a: f32, b: f32, p: f32) -> f32 {
-    if is_negative(a) || is_negative(b) || is_negative(p) || a == 0.0 || b == 0.0 || p > 1.0 {  // incomplete.py:141
-        return ff_from_bits(0x7FC00000u);  // incomplete.py:142
-    }
-    if p == 0.0 || p == 1.0 {  // incomplete.py:143
-        return p;  // incomplete.py:144
-    }
-    if isinf_f32(a + b) {  // incomplete.py:145
-        return select(select(0.0, 1.0, a > b), ff_from_bits(0x7FC00000u), isinf_f32(a) == isinf_f32(b));  // incomplete.py:146
-    }
-    let log_lower = log_f32(p) - 0.6931472;  // incomplete.py:148
-    let log_upper = log1p_f32(-p) - 0.6931472;
-    let low = minimum(maximum(ff_divide(below_quantile(a, log_lower), above_quantile(b, log_lower)), 2.3509887e-38), 67108864.0);  // incomplete.py:150
-    let divisor = maximum_number(below_quantile(b, log_upper), 2.3509887e-38);  // incomplete.py:151
-    let high = minimum(maximum(ff_divide(above_quantile(a, log_upper), divisor), 2.3509887e-38), 67108864.0);  // incomplete.py:152
-    let odds = quantile_1(a, b, p, low, high, select(high, low, p <= 0.5));  // incomplete.py:153
-    if odds == 2.3509887e-38 {  // incomplete.py:154
-        return 0.0;  // incomplete.py:155
-    }
-    return select(1.0 - ff_divide(1.0, 1.0 + odds), ff_divide(odds, 1.0 + odds), odds < 1.0);  // incomplete.py:156
-}
-
-fn betaincinv(a: f32, b: f32, p: f32) -> f32 {
-    return beta_quantile(real(a), real(b), real(p));  // incomplete.py:162
-}
-
 fn is_index(n: f32) -> bool {
-    return isfinite_f32(n) && is_whole(n) && abs(n) <= 16384.0;  // legendre.py:20
+    return (isfinite_f32(n) && is_whole(n)) & (abs(n) <= 16384.0);  // legendre.py:20
 }
 
 fn real_1(number: i32) -> f32 {
@@ -1883,7 +1704,7 @@ fn eval_legendre(n: i32, x: f32) -> f32 {
             other = t_2;
         }
     }
-    return select(value, -value, t < 0.0 && (steps & 1) == 1);  // legendre.py:73
+    return select(value, -value, (t < 0.0) & ((steps & 1) == 1));  // legendre.py:73
 }
 
 fn associated(n: i32, m: i32, x: f32, gap: f32, sine: f32) -> f32 {
@@ -1930,7 +1751,7 @@ fn associated(n: i32, m: i32, x: f32, gap: f32, sine: f32) -> f32 {
             exponent_1 = t_2;
         }
     }
-    let value_1 = select(value, -value, x < 0.0 && (steps & 1) == 1);  // legendre.py:46
+    let value_1 = select(value, -value, (x < 0.0) & ((steps & 1) == 1));  // legendre.py:46
     var value_2 = value_1 * factor;  // legendre.py:61
     let exponent_2 = exponent + exponent_1;
     for (var v = 0; v < min(abs(exponent_2) >> 5u, 70); v++) {  // legendre.py:62
@@ -1941,7 +1762,7 @@ fn associated(n: i32, m: i32, x: f32, gap: f32, sine: f32) -> f32 {
 
 fn lpmv(m: i32, n: i32, x: f32) -> f32 {
     let t = real(x);  // legendre.py:79
-    if !(is_index(real_1(m)) && is_index(real_1(n))) || isnan_f32(t) || (m != 0 && abs(t) > 1.0) {  // legendre.py:80
+    if (!(is_index(real_1(m)) && is_index(real_1(n))) || isnan_f32(t)) | ((m != 0) & (abs(t) > 1.0)) {  // legendre.py:80
         return ff_from_bits(0x7FC00000u);  // legendre.py:81
     }
     let t_1 = trunc(real_1(m));  // legendre.py:82
@@ -1997,7 +1818,7 @@ fn associated_1(n: i32, m: i32, x: f32, gap: f32, sine: f32) -> f32 {
             exponent_1 = t_2;
         }
     }
-    let value_1 = select(value, -value, x < 0.0 && (steps & 1) == 1);  // legendre.py:46
+    let value_1 = select(value, -value, (x < 0.0) & ((steps & 1) == 1));  // legendre.py:46
     var value_2 = value_1 * factor;  // legendre.py:61
     let exponent_2 = exponent + exponent_1;
     for (var v = 0; v < min(abs(exponent_2) >> 5u, 70); v++) {  // legendre.py:62
@@ -2009,7 +1830,7 @@ fn associated_1(n: i32, m: i32, x: f32, gap: f32, sine: f32) -> f32 {
 fn sph_harm_real(n: i32, m: i32, theta: f32, phi: f32) -> f32 {
     let polar = real(theta);  // legendre.py:91
     let azimuth = real(phi);
-    if !(is_index(real_1(n)) && is_index(real_1(m)) && isfinite_f32(polar) && isfinite_f32(azimuth)) || n < 0 {  // legendre.py:92
+    if !(is_index(real_1(n)) && is_index(real_1(m)) && isfinite_f32(polar) && isfinite_f32(azimuth)) | (n < 0) {  // legendre.py:92
         return ff_from_bits(0x7FC00000u);  // legendre.py:96
     }
     let order = abs(i32_from_f32(real_1(m)));  // legendre.py:97
@@ -2037,7 +1858,7 @@ fn sph_harm_real(n: i32, m: i32, theta: f32, phi: f32) -> f32 {
 }
 
 fn meets_pole(a: f32, c: f32) -> bool {
-    return is_pole(c) && !(is_pole(a) && a >= c);  // hypergeometric.py:118
+    return is_pole(c) && !(is_pole(a) & (a >= c));  // hypergeometric.py:118
 }
 
 fn plus(a_large: f32, a_small: f32, n: f32) -> f32 {
@@ -2054,7 +1875,7 @@ fn is_accurate(found_value: f32, found_slope: f32, found_error: f32, found_log_s
         return false;  // hypergeometric.py:38
     }
     let error = found_error * 1.1920929e-07;  // hypergeometric.py:39
-    if abs(found_log_scale) > 200.0 && error < 0.1 * abs(found_value) {  // hypergeometric.py:40
+    if (abs(found_log_scale) > 200.0) & (error < 0.1 * abs(found_value)) {  // hypergeometric.py:40
         return true;  // hypergeometric.py:41
     }
     return error <= 0.0001 * (abs(found_value) + minimum_number(reach, 1.0) * abs(found_slope));  // hypergeometric.py:42
@@ -2078,7 +1899,7 @@ fn result(found_value: f32, found_slope: f32, found_error: f32, found_log_scale:
 fn confluent(a: f32, b: f32, z: f32) -> f32 {
     let is_polynomial = is_pole(a);  // hypergeometric.py:100
     let reach = ff_divide(1.0, abs(z));
-    let is_turned = z < 0.0 && !is_polynomial && -z * maximum_number(abs(a), 1.0) > b;  // hypergeometric.py:102
+    let is_turned = ((z < 0.0) & !is_polynomial) && -z * maximum_number(abs(a), 1.0) > b;  // hypergeometric.py:102
     var first_large = 0.0;
     var first_small = 0.0;
     var rest_large = 0.0;
@@ -2104,7 +1925,7 @@ fn confluent(a: f32, b: f32, z: f32) -> f32 {
     var found_slope = 0.0;
     var found_error = 0.0;
     var found_log_scale = 0.0;
-    if is_turned || z > 0.0 {  // hypergeometric.py:104
+    if is_turned | (z > 0.0) {  // hypergeometric.py:104
         let x = abs(z);  // hypergeometric.py:77
         let first = first_large + first_small;
         let second = rest_large + rest_small;
@@ -2112,7 +1933,7 @@ fn confluent(a: f32, b: f32, z: f32) -> f32 {
         var result_slope = 0.0;
         var result_error = 0.0;
         var result_log_scale = 0.0;
-        if x < 64.0 || (abs(first) + 1.0) * (abs(second) + 1.0) > 8.0 * x || terminates(first_large, first_small) {  // hypergeometric.py:78
+        if ((x < 64.0) | ((abs(first) + 1.0) * (abs(second) + 1.0) > 8.0 * x)) || terminates(first_large, first_small) {  // hypergeometric.py:78
             result_value = 0.0;  // hypergeometric.py:79
             result_slope = 0.0;
             result_error = ff_from_bits(0x7F800000u);
@@ -2296,7 +2117,7 @@ fn confluent(a: f32, b: f32, z: f32) -> f32 {
                 let size = abs(first) + abs(second);  // estimates.py:123
                 var shift = 0.0;
                 var shrink = 1.0;
-                if size > 1048576.0 || (0.0 < size && size < 9.536743e-07) {  // estimates.py:124
+                if (size > 1048576.0) | ((0.0 < size) & (size < 9.536743e-07)) {  // estimates.py:124
                     shift = round(log_f32(size));  // estimates.py:125
                     shrink = ff_exp(-shift);  // estimates.py:126
                 }
@@ -2507,7 +2328,7 @@ fn confluent(a: f32, b: f32, z: f32) -> f32 {
                     let size = abs(first) + abs(second);  // estimates.py:123
                     var shift = 0.0;
                     var shrink = 1.0;
-                    if size > 1048576.0 || (0.0 < size && size < 9.536743e-07) {  // estimates.py:124
+                    if (size > 1048576.0) | ((0.0 < size) & (size < 9.536743e-07)) {  // estimates.py:124
                         shift = round(log_f32(size));  // estimates.py:125
                         shrink = ff_exp(-shift);  // estimates.py:126
                     }
@@ -2565,10 +2386,10 @@ fn kummer(a: f32, b: f32, z: f32) -> f32 {
     if !(isfinite_f32(a) && isfinite_f32(b)) || isnan_f32(z) {  // hypergeometric.py:123
         return ff_from_bits(0x7FC00000u);  // hypergeometric.py:124
     }
-    if meets_pole(a, b) || (is_pole(b) && a == 0.0) {  // hypergeometric.py:125
+    if meets_pole(a, b) || (is_pole(b) & (a == 0.0)) {  // hypergeometric.py:125
         return ff_from_bits(0x7F800000u);  // hypergeometric.py:126
     }
-    if z == 0.0 || a == 0.0 {  // hypergeometric.py:127
+    if (z == 0.0) | (a == 0.0) {  // hypergeometric.py:127
         return 1.0;  // hypergeometric.py:128
     }
     let result_1 = confluent(a, b, select(copysign_f32(1048576.0, z), z, isfinite_f32(z)));  // hypergeometric.py:129
@@ -2630,20 +2451,20 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
     if !(isfinite_f32(a_1) && isfinite_f32(b_1) && isfinite_f32(c) && isfinite_f32(z)) {  // hypergeometric.py:178
         return ff_from_bits(0x7FC00000u);  // hypergeometric.py:179
     }
-    if is_pole(b_1) && !(is_pole(a_1) && a_1 > b_1) {  // hypergeometric.py:180
+    if is_pole(b_1) && !(is_pole(a_1) & (a_1 > b_1)) {  // hypergeometric.py:180
         let t = b_1;  // hypergeometric.py:181
         let t_1 = a_1;
         a_1 = t;
         b_1 = t_1;
     }
-    if z == 0.0 || a_1 == 0.0 {  // hypergeometric.py:182
+    if (z == 0.0) | (a_1 == 0.0) {  // hypergeometric.py:182
         return 1.0;  // hypergeometric.py:183
     }
     let is_polynomial = is_pole(a_1);  // hypergeometric.py:184
-    if meets_pole(a_1, c) || (!is_polynomial && z == 1.0 && c - a_1 - b_1 <= 0.0) {  // hypergeometric.py:185
+    if meets_pole(a_1, c) | (!is_polynomial & (z == 1.0) & (c - a_1 - b_1 <= 0.0)) {  // hypergeometric.py:185
         return ff_from_bits(0x7F800000u);  // hypergeometric.py:186
     }
-    if z > 1.0 && !is_polynomial {  // hypergeometric.py:187
+    if (z > 1.0) & !is_polynomial {  // hypergeometric.py:187
         let b_2 = a_1;  // hypergeometric.py:188
         let test = abs(c) > abs(b_2);  // estimates.py:58
         var chosen = false;
@@ -2662,7 +2483,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
     var found_value = 0.0;
     var found_error = 0.0;
     var found_log_scale = 0.0;
-    if z == 1.0 && !is_pole(c) && c - a_1 - b_1 > 0.0 {  // hypergeometric.py:190
+    if (z == 1.0 && !is_pole(c)) & (c - a_1 - b_1 > 0.0) {  // hypergeometric.py:190
         let a_2 = a_1;
         let b_2 = b_1;
         let excess = c - a_2 - b_2;  // hypergeometric.py:145
@@ -2731,7 +2552,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
     }
     for (var attempt = 0; attempt < 4; attempt++) {  // hypergeometric.py:191
         let form = attempt ^ select(0, 1, z < -0.25);  // hypergeometric.py:193
-        if (form == 0 || is_regular) && !is_accurate(found_value, found_slope, found_error, found_log_scale, reach) {  // hypergeometric.py:194
+        if ((form == 0) | is_regular) && !is_accurate(found_value, found_slope, found_error, found_log_scale, reach) {  // hypergeometric.py:194
             let a_2 = a_1;  // hypergeometric.py:195
             let b_2 = b_1;
             let turns_a = (form & 2) != 0;
@@ -2761,7 +2582,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
                 second_small = 0.0;
             }
             let is_pfaff = turns_a != turns_b;  // hypergeometric.py:163
-            let is_plain = !(turns_a || turns_b);
+            let is_plain = !(turns_a | turns_b);
             let point = select(z, ff_divide(z, z - 1.0), is_pfaff);  // hypergeometric.py:164
             var t = 0.0;
             var t_1 = 0.0;
@@ -2784,7 +2605,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
                     let n = f32(step);  // estimates.py:95
                     let first = plus(first_large, first_small, n);  // estimates.py:96
                     let second = plus(second_large, second_small, n);
-                    is_done = first == 0.0 || second == 0.0;  // estimates.py:97
+                    is_done = (first == 0.0) | (second == 0.0);  // estimates.py:97
                     var chosen = false;
                     if c + n > 0.0 {  // estimates.py:98
                         chosen = abs(term) < 1.1920929e-07 * size;
@@ -2894,7 +2715,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
                 let size = abs(first) + abs(second);  // estimates.py:123
                 var shift = 0.0;
                 var shrink = 1.0;
-                if size > 1048576.0 || (0.0 < size && size < 9.536743e-07) {  // estimates.py:124
+                if (size > 1048576.0) | ((0.0 < size) & (size < 9.536743e-07)) {  // estimates.py:124
                     shift = round(log_f32(size));  // estimates.py:125
                     shrink = ff_exp(-shift);  // estimates.py:126
                 }
@@ -2965,7 +2786,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
                     let n = f32(step);  // estimates.py:95
                     let first = plus(a_2, 0.0, n);  // estimates.py:96
                     let second = plus(b_2, 0.0, n);
-                    is_done = first == 0.0 || second == 0.0;  // estimates.py:97
+                    is_done = (first == 0.0) | (second == 0.0);  // estimates.py:97
                     var chosen = false;
                     if c + n > 0.0 {  // estimates.py:98
                         chosen = abs(term) < 1.1920929e-07 * size;
@@ -3129,7 +2950,7 @@ fn gauss(a: f32, b: f32, c: f32, z: f32) -> f32 {
                     let size = abs(first) + abs(second);  // estimates.py:123
                     var shift = 0.0;
                     var shrink = 1.0;
-                    if size > 1048576.0 || (0.0 < size && size < 9.536743e-07) {  // estimates.py:124
+                    if (size > 1048576.0) | ((0.0 < size) & (size < 9.536743e-07)) {  // estimates.py:124
                         shift = round(log_f32(size));  // estimates.py:125
                         shrink = ff_exp(-shift);  // estimates.py:126
                     }
@@ -4053,11 +3874,120 @@ fn betainc_f32(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var table: array<f32, 12>;
+    var table_1: array<f32, 12>;
     let i = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
     if i >= betainc_f32_params.threads {
         return;
     }
-    let result = betainc(betainc_f32_a[i], betainc_f32_b[i], betainc_f32_x[i]);  // <fused betainc>:3
+    var a = betainc_f32_a[i];  // <fused betainc>:3
+    var b = betainc_f32_b[i];
+    var x = betainc_f32_x[i];
+    a = real(a);  // incomplete.py:67
+    b = real(b);
+    x = real(x);
+    let none_below = b == 0.0 || isinf_f32(a);  // incomplete.py:54
+    let all_below = a == 0.0 || isinf_f32(b);
+    var result = 0.0;
+    if (is_negative(a) || is_negative(b) || is_negative(x)) | (x > 1.0) | (none_below & all_below) {  // incomplete.py:55
+        result = ff_from_bits(0x7FC00000u);  // incomplete.py:56
+    } else if (x == 0.0) | (x == 1.0) {
+        result = x;  // incomplete.py:58
+    } else if none_below | all_below {
+        result = select(0.0, 1.0, all_below);  // incomplete.py:60
+    } else {
+        var chosen = 0.0;
+        if isfinite_f32(a + b) {  // incomplete.py:61
+            var y = 1.0 - x;
+            var a_1 = a;  // tails.py:170
+            var b_1 = b;
+            var x_1 = x;
+            let small = minimum_number(a_1, b_1);  // tails.py:172
+            let large = maximum_number(a_1, b_1);
+            let total = a_1 + b_1;
+            let lost = large - total + small;  // tails.py:174
+            let density_slope = select(fma(total, y, -b_1) + lost * y, fma(-total, x_1, a_1) - lost * x_1, x_1 < y);  // tails.py:175
+            let is_lower = density_slope >= x_1 - y;  // tails.py:176
+            var shortfall = density_slope;
+            if !is_lower {  // tails.py:177
+                let t = b_1;  // tails.py:178
+                let t_1 = a_1;
+                let t_2 = y;
+                let t_3 = x_1;
+                let t_4 = -shortfall;
+                a_1 = t;
+                b_1 = t_1;
+                x_1 = t_2;
+                y = t_3;
+                shortfall = t_4;
+            }
+            var log_ = 0.0;
+            var slope = 0.0;
+            if a_1 < 0.5 {  // tails.py:179
+                let rest = edge_series(a_1, b_1 * x_1, x_1);  // tails.py:180
+                log_ = log_rising(b_1, a_1, x_1) - log_factorial(a_1) + log1p_f32(rest);  // tails.py:181
+                slope = ff_divide(a_1 * ff_exp(b_1 * log1p_f32(-x_1)), 1.0 + rest);  // tails.py:182
+            } else {
+                let deviance_1 = deviance(a_1, total * x_1, -shortfall) + deviance(b_1, total * y, shortfall);  // tails.py:184
+                if (small >= 200.0) & (deviance_1 < 8.0) {  // tails.py:185
+                    let a_2 = a_1;  // tails.py:186
+                    let b_2 = b_1;
+                    let x_2 = x_1;
+                    let y_1 = y;
+                    let shortfall_1 = shortfall;
+                    let spread = sqrt(a_2 * y_1 * y_1 + b_2 * x_2 * x_2);  // tails.py:159
+                    let distance = ff_divide(shortfall_1, spread);  // tails.py:160
+                    let width = ff_divide(sqrt(distance * distance + 40.0) - distance, spread);  // tails.py:161
+                    var total_1 = 0.0;  // tails.py:162
+                    for (var k = 11; k > -1; k--) {  // tails.py:164
+                        for (var k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
+                            table[k_1] = 0.0;
+                        }
+                        table[0] = 0.023587668;
+                        table[1] = 0.05346966;
+                        table[2] = 0.080039166;
+                        table[3] = 0.10158371;
+                        table[4] = 0.11674627;
+                        table[5] = 0.12457352;
+                        table[6] = 0.12457352;
+                        table[7] = 0.11674627;
+                        table[8] = 0.10158371;
+                        table[9] = 0.080039166;
+                        table[10] = 0.05346966;
+                        table[11] = 0.023587668;
+                        let t = table[k];
+                        for (var k_1 = 0; k_1 < 12; k_1++) {
+                            table_1[k_1] = 0.0;
+                        }
+                        table_1[0] = 0.009219683;
+                        table_1[1] = 0.04794137;
+                        table_1[2] = 0.11504866;
+                        table_1[3] = 0.20634103;
+                        table_1[4] = 0.31608424;
+                        table_1[5] = 0.4373833;
+                        table_1[6] = 0.5626167;
+                        table_1[7] = 0.68391573;
+                        table_1[8] = 0.793659;
+                        table_1[9] = 0.88495135;
+                        table_1[10] = 0.9520586;
+                        table_1[11] = 0.9907803;
+                        total_1 += t * density_ratio(a_2, b_2, x_2, y_1, shortfall_1, table_1[k] * width);
+                    }
+                    slope = ff_divide(1.0, total_1 * width);  // tails.py:186
+                } else if deviance_1 > 1048576.0 {
+                    slope = shortfall;  // tails.py:188
+                } else {
+                    slope = continued_fraction(ff_divide(1.0, a_1), b_1 * x_1, x_1, shortfall);  // tails.py:190
+                }
+                let growth_2 = ff_divide(ff_divide(scaled_factorial(total), scaled_factorial(large)), 1.0 + ff_divide(small, large));  // tails.py:191
+                log_ = log_f32(ff_divide(ff_divide(small, scaled_factorial(small)) * growth_2, slope)) - deviance_1;  // tails.py:192
+            }
+            chosen = probability(is_lower, log_, slope, density_slope);  // incomplete.py:61
+        } else {
+            chosen = ff_from_bits(0x7FC00000u);
+        }
+        result = chosen;
+    }
     betainc_f32_out[i] = result;  // <fused betainc>:4
 }
 
@@ -4114,11 +4044,151 @@ fn betaincinv_f32(
     @builtin(workgroup_id) group_id: vec3<u32>,
     @builtin(num_workgroups) group_count: vec3<u32>,
 ) {
+    var table: array<f32, 12>;
+    var table_1: array<f32, 12>;
     let i = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
     if i >= betaincinv_f32_params.threads {
         return;
     }
-    let result = betaincinv(betaincinv_f32_a[i], betaincinv_f32_b[i], betaincinv_f32_p[i]);  // <fused betaincinv>:3
+    var a = betaincinv_f32_a[i];  // <fused betaincinv>:3
+    var b = betaincinv_f32_b[i];
+    var p = betaincinv_f32_p[i];
+    a = real(a);  // incomplete.py:162
+    b = real(b);
+    p = real(p);
+    var result = 0.0;
+    if (is_negative(a) || is_negative(b) || is_negative(p)) | (a == 0.0) | (b == 0.0) | (p > 1.0) {  // incomplete.py:141
+        result = ff_from_bits(0x7FC00000u);  // incomplete.py:142
+    } else if (p == 0.0) | (p == 1.0) {
+        result = p;  // incomplete.py:144
+    } else if isinf_f32(a + b) {
+        result = select(select(0.0, 1.0, a > b), ff_from_bits(0x7FC00000u), isinf_f32(a) == isinf_f32(b));  // incomplete.py:146
+    } else {
+        let log_lower = log_f32(p) - 0.6931472;  // incomplete.py:148
+        let log_upper = log1p_f32(-p) - 0.6931472;
+        let low = minimum(maximum(ff_divide(below_quantile(a, log_lower), above_quantile(b, log_lower)), 2.3509887e-38), 67108864.0);  // incomplete.py:150
+        let divisor = maximum_number(below_quantile(b, log_upper), 2.3509887e-38);  // incomplete.py:151
+        let high = minimum(maximum(ff_divide(above_quantile(a, log_upper), divisor), 2.3509887e-38), 67108864.0);  // incomplete.py:152
+        var point = select(high, low, p <= 0.5);  // incomplete.py:153
+        var odds = 0.0;
+        var returned = false;
+        let log_lower_1 = log_f32(p);  // incomplete.py:91
+        let log_upper_1 = log1p_f32(-p);
+        for (var count = 0; count < 48; count++) {  // incomplete.py:92
+            let odds_1 = point;  // incomplete.py:93
+            var x = ff_divide(odds_1, 1.0 + odds_1);  // incomplete.py:136
+            var y = ff_divide(1.0, 1.0 + odds_1);
+            var a_1 = a;  // tails.py:170
+            var b_1 = b;
+            let small = minimum_number(a_1, b_1);  // tails.py:172
+            let large = maximum_number(a_1, b_1);
+            let total = a_1 + b_1;
+            let lost = large - total + small;  // tails.py:174
+            let density_slope = select(fma(total, y, -b_1) + lost * y, fma(-total, x, a_1) - lost * x, x < y);  // tails.py:175
+            let is_lower = density_slope >= x - y;  // tails.py:176
+            var shortfall = density_slope;
+            if !is_lower {  // tails.py:177
+                let t = b_1;  // tails.py:178
+                let t_1 = a_1;
+                let t_2 = y;
+                let t_3 = x;
+                let t_4 = -shortfall;
+                a_1 = t;
+                b_1 = t_1;
+                x = t_2;
+                y = t_3;
+                shortfall = t_4;
+            }
+            var log_ = 0.0;
+            var slope = 0.0;
+            if a_1 < 0.5 {  // tails.py:179
+                let rest = edge_series(a_1, b_1 * x, x);  // tails.py:180
+                log_ = log_rising(b_1, a_1, x) - log_factorial(a_1) + log1p_f32(rest);  // tails.py:181
+                slope = ff_divide(a_1 * ff_exp(b_1 * log1p_f32(-x)), 1.0 + rest);  // tails.py:182
+            } else {
+                let deviance_1 = deviance(a_1, total * x, -shortfall) + deviance(b_1, total * y, shortfall);  // tails.py:184
+                if (small >= 200.0) & (deviance_1 < 8.0) {  // tails.py:185
+                    let a_2 = a_1;  // tails.py:186
+                    let b_2 = b_1;
+                    let x_1 = x;
+                    let y_1 = y;
+                    let shortfall_1 = shortfall;
+                    let spread = sqrt(a_2 * y_1 * y_1 + b_2 * x_1 * x_1);  // tails.py:159
+                    let distance = ff_divide(shortfall_1, spread);  // tails.py:160
+                    let width = ff_divide(sqrt(distance * distance + 40.0) - distance, spread);  // tails.py:161
+                    var total_1 = 0.0;  // tails.py:162
+                    for (var k = 11; k > -1; k--) {  // tails.py:164
+                        for (var k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
+                            table[k_1] = 0.0;
+                        }
+                        table[0] = 0.023587668;
+                        table[1] = 0.05346966;
+                        table[2] = 0.080039166;
+                        table[3] = 0.10158371;
+                        table[4] = 0.11674627;
+                        table[5] = 0.12457352;
+                        table[6] = 0.12457352;
+                        table[7] = 0.11674627;
+                        table[8] = 0.10158371;
+                        table[9] = 0.080039166;
+                        table[10] = 0.05346966;
+                        table[11] = 0.023587668;
+                        let t = table[k];
+                        for (var k_1 = 0; k_1 < 12; k_1++) {
+                            table_1[k_1] = 0.0;
+                        }
+                        table_1[0] = 0.009219683;
+                        table_1[1] = 0.04794137;
+                        table_1[2] = 0.11504866;
+                        table_1[3] = 0.20634103;
+                        table_1[4] = 0.31608424;
+                        table_1[5] = 0.4373833;
+                        table_1[6] = 0.5626167;
+                        table_1[7] = 0.68391573;
+                        table_1[8] = 0.793659;
+                        table_1[9] = 0.88495135;
+                        table_1[10] = 0.9520586;
+                        table_1[11] = 0.9907803;
+                        total_1 += t * density_ratio(a_2, b_2, x_1, y_1, shortfall_1, table_1[k] * width);
+                    }
+                    slope = ff_divide(1.0, total_1 * width);  // tails.py:186
+                } else if deviance_1 > 1048576.0 {
+                    slope = shortfall;  // tails.py:188
+                } else {
+                    slope = continued_fraction(ff_divide(1.0, a_1), b_1 * x, x, shortfall);  // tails.py:190
+                }
+                let growth_2 = ff_divide(ff_divide(scaled_factorial(total), scaled_factorial(large)), 1.0 + ff_divide(small, large));  // tails.py:191
+                log_ = log_f32(ff_divide(ff_divide(small, scaled_factorial(small)) * growth_2, slope)) - deviance_1;  // tails.py:192
+            }
+            let slope_1 = select(-slope, slope, is_lower);  // incomplete.py:94
+            let wanted = select(log_upper_1, log_lower_1, is_lower);
+            let step = minimum(maximum(ff_divide(wanted - log_, slope_1), -80.0), 80.0);  // incomplete.py:95
+            let bend = 0.5 * step * (density_slope - slope_1);  // incomplete.py:96
+            let last = point;  // incomplete.py:97
+            point = minimum(maximum(point * ff_exp(select(step, ff_divide(step, 1.0 + bend), abs(bend) < 0.5)), low), high);
+            let is_close = abs(step) * maximum_number(slope, 1.0) < 0.00034526698;  // incomplete.py:101
+            let is_noise = abs(wanted - log_) <= -2.3841858e-07 * wanted;  // incomplete.py:102
+            var chosen = false;
+            if !(is_close | is_noise) {  // incomplete.py:104
+                chosen = abs(point - last) <= (2.0 + 0.25 * f32(count)) * 1.1920929e-07 * last;
+            } else {
+                chosen = true;
+            }
+            if chosen {
+                odds = point;  // incomplete.py:105
+                returned = true;
+                break;
+            }
+        }
+        if !returned {
+            odds = ff_from_bits(0x7FC00000u);  // incomplete.py:106
+        }
+        if odds == 2.3509887e-38 {  // incomplete.py:154
+            result = 0.0;  // incomplete.py:155
+        } else {
+            result = select(1.0 - ff_divide(1.0, 1.0 + odds), ff_divide(odds, 1.0 + odds), odds < 1.0);  // incomplete.py:156
+        }
+    }
     betaincinv_f32_out[i] = result;  // <fused betaincinv>:4
 }
 
