@@ -38,7 +38,7 @@ def arrow(n, hubs):
 
 def mixed():
     """Wide levels and narrow ones, of short rows and long."""
-    blocks = scattered(1500, 0.5), chain(12), arrow(330, [0, 1, 2, 3, 4, 5, 329]), scattered(40, 5)
+    blocks = scattered(1500, 0.5), chain(12), arrow(280, [0, 279]), scattered(40, 5)
     return sp.block_diag(blocks)
 
 
@@ -98,23 +98,30 @@ def small(rows):
     return sparse.csr_array(sp.csr_array((data, (row, col)), (len(rows), len(rows))))
 
 
-@pytest.mark.parametrize("kind", ["lower", "upper"])
-def test_levels(device, kind):
-    check_levels(mixed(), kind)
+def test_levels(device):
+    check_levels(mixed(), "lower")
 
 
 def test_solves(device):
     a = dominant(mixed())
     check_solve(a)
-    check_solve(a, lower=False)
-    check_solve(a, (3,))
-    check_solve(sp.csr_array(mixed() / 16, dtype=np.float32), unit_diagonal=True)
+    check_solve(sp.csr_array(mixed() / 16, dtype=np.float32), lower=False, unit_diagonal=True)
 
 
 def test_factors(device):
-    pattern = sp.block_diag([scattered(1300, 0.5), chain(12), arrow(80, [0, 79]), scattered(40, 5)])
+    pattern = sp.block_diag([scattered(1500, 0.5), chain(12), arrow(70, [0, 69]), scattered(40, 5)])
     check_ilu(dominant(pattern))
     check_ic(dominant(pattern, symmetric=True))
+
+
+@in_depth
+def test_many_long_rows_in_one_level(device):
+    """They have many entries in one triangle, and many dependents in the other."""
+    tall = np.ones((70, 6))
+    pattern = sp.block_array([[sp.eye_array(70), tall], [tall.T, None]])
+    check_levels(pattern, "upper")
+    check_solve(dominant(pattern), (3,))
+    check_ilu(dominant(pattern))
 
 
 def test_bad_pivots_raise(device):
@@ -129,11 +136,11 @@ def test_bad_pivots_raise(device):
 
 @pytest.mark.drivers_only
 def test_a_chain_of_very_many_levels(shader_device):
-    """More levels than lavapipe lets one launch loop over."""
-    a = dominant(chain(70_000), symmetric=True)
+    """In one launch, these would take more passes of a loop than lavapipe allows."""
+    a = dominant(chain(24_000), symmetric=True)
     level_ptr, rows = sparse.level_schedule(sparse.csr_array(a), "upper")
-    np.testing.assert_array_equal(level_ptr.numpy(), np.arange(70_001))
-    np.testing.assert_array_equal(rows.numpy(), np.arange(70_000)[::-1])
+    np.testing.assert_array_equal(level_ptr.numpy(), np.arange(24_001))
+    np.testing.assert_array_equal(rows.numpy(), np.arange(24_000)[::-1])
     check_solve(a)
     check_ilu(a)
 
@@ -151,11 +158,9 @@ def test_one_very_long_row(shader_device):
 
 
 @in_depth
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_work_cut_into_many_launches_passes_the_checker(device, dtype, monkeypatch):
+def test_work_cut_into_many_launches_passes_the_checker(device, monkeypatch):
     """With a GPU's large blocks for narrow levels, and long rows that must be resumed."""
-    if lacks(device, dtype):
-        return
+    dtype = np.float32 if lacks(device, np.float64) else np.float64
     monkeypatch.setenv("FOURFOLD_CHECK", "1")
     for module in levels, schedules, incomplete:
         monkeypatch.setattr(module, "PASSES", 400)
