@@ -3,29 +3,13 @@
 import numpy as np
 import pytest
 import scipy.linalg as sl
+from linalg_support import assert_like_lapack, each_real, graded, size
 from ops_support import assert_close, exact, in_depth, lacks, normal
 
 import fourfold as ff
 from fourfold.kernels_src.linalg import banded, panels, qr
 
 la = ff.ops.linalg
-each_real = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-
-
-def size(x):
-    return np.abs(exact(x)).sum(-1).max(initial=0)
-
-
-def assert_like_lapack(error, lapacks, dtype):
-    assert error <= 4 * max(lapacks, np.finfo(dtype).eps)
-
-
-def graded(shape, decades, dtype=np.float32, rank=None):
-    """Singular values fall evenly through so many powers of ten, and are zero past `rank`."""
-    u, values, vh = np.linalg.svd(normal(shape, np.float64, 1), full_matrices=False)
-    values = np.logspace(0, -decades, values.shape[-1])
-    values[rank or len(values) :] = 0
-    return ((u * values) @ vh).astype(dtype)
 
 
 def definite(shape, decades, dtype=np.float32):
