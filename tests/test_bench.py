@@ -2,15 +2,18 @@
 
 import json
 import re
+import sys
 from unittest.mock import MagicMock
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import fourfold as ff
 from fourfold import bench
 from fourfold.bench import timing
 from fourfold.bench.harness import Bench, Case
-from fourfold.bench.results import Peer, Row, Target
+from fourfold.bench.results import Peer, Row, Target, check, with_mean
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +38,7 @@ def test_every_case_is_right_and_has_its_peers(device, run):
     assert all(any(row["work"].startswith(case.name) for row in rows) for case in bench.CASES)
     assert all(row["value"] > 0 for row in rows if row["unit"] == "s")
     assert {"copy", "torch"} <= {row["peer"]["name"] for row in rows if row["ratio"]}
+    assert all(row["least_seconds"] > 0 for row in rows if row["traffic"] or row["flops"])
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_failures_and_missed_targets_keep_their_rows(run, monkeypatch, capsys):
         ("second", None),
     ]
     printed = capsys.readouterr().out
-    assert re.search(r"first +2 µs +4 +rival +1 µs +0\.500 +≥ 0\.90 +missed", printed)
+    assert re.search(r"first +2 µs +4 +\d+% +0\.50 +rival +1 µs +0\.500 +≥ 0\.90 +missed", printed)
     assert "MemoryError: no room for [bold]this" in printed
     assert "no time for rival: ZeroDivisionError" in printed
 
@@ -111,6 +115,48 @@ def test_other_backends_are_held_to_our_own_cuda_time(cuda_comes_first, monkeypa
         ("large", 0.75, True),
     ]
     assert measured.count(card) == 1
+
+
+def test_scores_give_the_share_of_the_ceiling_and_the_best_peer(monkeypatch, tmp_path):
+    def measure(bench):
+        for name, seconds in ("copy", 1.0), ("slow", 16.0), ("<quick> & co", 4.0):
+            yield Row(8.0, 200, Peer(name, seconds), Target("speed", 1.0), work="bytes", flops=10)
+        yield Row(5.0, 200, Peer("slow", 20.0), work="arithmetic", flops=40)
+        yield Row(1.0, work="alone")
+
+    monkeypatch.setattr(bench, "CASES", [Case("a", measure)])
+    monkeypatch.setattr(bench, "flops_per_second", lambda *_: 10.0)
+    monkeypatch.setattr(Bench, "copy_peer", lambda _, traffic: Peer("copy", traffic / 100))
+    assert bench.run(tmp_path / "b.json", None, "interpreter", tmp_path / "b.svg") == 0
+    assert [
+        list(score.values())[2:] for score in json.loads((tmp_path / "b.json").read_text())["scores"]
+    ] == [
+        [8.0, 0.25, "<quick> & co", 0.5, True],
+        [5.0, 0.8, "slow", 4.0, False],
+        [1.0, None, None, None, False],
+    ]
+    chart = ElementTree.parse(tmp_path / "b.svg").getroot()
+    assert {"a bytes", "0.50 of <quick> & co, target missed", "4.00 of slow"} <= set(chart.itertext())
+    (behind,), (ahead,) = (chart.findall(f"*[@class='{side}']") for side in ("behind", "ahead"))
+    assert int(ahead.get("width")) == 2 * int(behind.get("width"))
+    assert int(ahead.get("x")) == int(behind.get("x")) + int(behind.get("width"))
+
+
+def test_a_mean_needs_every_peer():
+    rows = [Row(1.0, peer=Peer("rival", 2.0)), Row(4.0, peer=Peer("rival", 32.0))]
+    assert list(with_mean(iter(rows), None))[2].ratio == pytest.approx(4.0)
+    rows.append(Row(1.0, peer=Peer("rival", problem="failed")))
+    assert list(with_mean(iter(rows), None)) == rows
+
+
+def test_cupy_is_a_peer_on_cuda_and_is_checked(monkeypatch):
+    cupy = MagicMock(__spec__=object(), array=np.array, asnumpy=np.asarray, negative=np.negative)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    card, x = Bench(MagicMock(kind="gpu", backend="cuda"), {}), np.arange(9999.0)
+    (right,) = card.array_peers("right", lambda xp, x: xp.negative(x), [x], lambda y: check(y, -x))
+    (wrong,) = card.array_peers("wrong", lambda xp, x: x, [x], lambda y: check(y, -x))
+    assert (right.name, right.seconds > 0, wrong.seconds) == ("CuPy", True, None)
+    assert "WrongResult" in wrong.problem
 
 
 def test_launches_take_their_arguments_in_turn():

@@ -14,13 +14,19 @@ from .. import lang as ff
 from ..runtime.device import Device
 from . import inputs, report
 from .cases import CASES
+from .cases.matmul import flops_per_second
 from .harness import Bench, Case
 from .results import Peer, Row, WrongResult, describe
 
 __all__ = ["run"]
 
 
-def run(json_path: Path | None = None, only: str | None = None, device: str | None = None) -> int:
+def run(
+    json_path: Path | None = None,
+    only: str | None = None,
+    device: str | None = None,
+    chart_path: Path | None = None,
+) -> int:
     """Print a table for each device. Returns the exit status: 1 if a result was wrong, 2 for a bad `only`.
 
     `only` keeps the work whose name contains one of some comma-separated words.
@@ -31,17 +37,16 @@ def run(json_path: Path | None = None, only: str | None = None, device: str | No
         print(f"error: no case has {unknown[0]!r} in its name. They are: {names}", file=sys.stderr)
         return 2
     cases = [case for case in CASES if any(word in case.name.lower() for word in words)]
-    return _run(cases, _devices(device), json_path)
+    return _run(cases, _devices(device), json_path, chart_path)
 
 
-def _run(cases: list[Case], devices: list[Device], json_path: Path | None) -> int:
+def _run(cases: list[Case], devices: list[Device], json_path: Path | None, chart_path: Path | None) -> int:
     peers: dict[Hashable, Peer] = {}
     benches = [Bench(one, peers) for one in devices]
     # The devices take turns on a case, as they share its inputs.
     steps = [(case, bench) for case in cases for bench in (benches if case.per_device else benches[:1])]
     rows: list[Row] = []
-    if json_path is not None:
-        report.save(json_path, rows, devices)
+    report.save(rows, devices, json_path, chart_path)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     # Redrawing from another thread would disturb the timing of launches.
     progress = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
@@ -54,8 +59,7 @@ def _run(cases: list[Case], devices: list[Device], json_path: Path | None) -> in
                 )
                 rows += _measure(case, bench)
                 # Saved as it grows, so that not even a driver's crash loses what was measured.
-                if json_path is not None:
-                    report.save(json_path, rows, devices)
+                report.save(rows, devices, json_path, chart_path)
     finally:
         inputs.tiled.cache_clear()
         report.show(rows, devices)
@@ -68,10 +72,18 @@ def _devices(name: str | None) -> list[Device]:
     return [device for device in ff.devices() if device.backend != "interpreter"] or ff.devices()
 
 
+def _least_seconds(row: Row, bench: Bench) -> float | None:
+    """The longer of a copy of the work's bytes, and its arithmetic at the pace of a large product."""
+    moving = bench.copy_peer(row.traffic).seconds if row.traffic else None
+    pace = flops_per_second(bench, row.is_narrow) if row.flops else None
+    return max(moving or 0.0, row.flops / pace if pace else 0.0) or None
+
+
 def _measure(case: Case, bench: Bench) -> Iterator[Row]:
     def labelled(row: Row) -> Row:
         work = f"{case.name} {row.work}".strip()
-        return replace(row, work=work, device=str(bench.device) if case.per_device else "")
+        device = str(bench.device) if case.per_device else ""
+        return replace(row, work=work, device=device, least_seconds=_least_seconds(row, bench))
 
     try:
         with bench.device:

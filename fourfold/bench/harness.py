@@ -9,13 +9,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .. import lang as ff
 from ..runtime.device import Device
 from ..runtime.discovery import devices_of
 from . import inputs
-from .results import Peer, Row, Target, check, describe
+from .results import COPY, OUR_CUDA, Peer, Row, Target, check, describe
 from .timing import SCALES, time_launches, wall_clock
 
 
@@ -45,7 +46,7 @@ class Case:
 
         for work, row in firsts.items():
             # On CUDA itself this only keeps the time, for the backends that come after.
-            peer = bench.peer("our CUDA", (self.name, work), functools.partial(seconds, work))
+            peer = bench.peer(OUR_CUDA, (self.name, work), functools.partial(seconds, work))
             if bench.card is not bench.device:
                 yield replace(row, peer=peer, target=Target("speed", self.share_of_cuda))
 
@@ -120,6 +121,32 @@ class Bench:
         timer = wall_clock() if self.torch_device == "cpu" else self.card.time
         return time_launches(timer, launch, sets, self.scale.repeats)
 
+    def finish_torch(self) -> None:
+        if self.torch_device != "cpu":
+            importlib.import_module("torch").cuda.synchronize(self.torch_device)
+
+    def array_peers(
+        self, work: Hashable, launch: Callable[..., Any], hosts: Sequence[Any], verify: Callable[[Any], None]
+    ) -> Iterator[Peer]:
+        """NumPy on a CPU, or CuPy if it is installed. `launch` takes that module and the arrays."""
+
+        def measure(module: Any, finish: Callable[[], object], to_host: Callable[[Any], Any]) -> float:
+            verify(to_host(launch(module, *map(module.array, hosts))))
+            count = self.scale.copies(sum(host.nbytes for host in hosts))
+            sets = [[module, *map(module.array, hosts)] for _ in range(count)]
+            # CuPy's sorts wait for the device, which the device's own timer forbids.
+            return time_launches(wall_clock(finish), launch, sets, self.scale.repeats)
+
+        def with_cupy() -> float:
+            cupy = importlib.import_module("cupy")
+            with cupy.cuda.Device(self.card.index) as card:
+                return measure(cupy, card.synchronize, cupy.asnumpy)
+
+        if self.device.kind == "cpu":
+            yield self.peer("NumPy", work, lambda: measure(np, lambda: None, np.asarray))
+        elif self.card.backend == "cuda" and importlib.util.find_spec("cupy"):
+            yield self.peer("CuPy", work, with_cupy)
+
     def copy_peer(self, traffic: int) -> Peer:
         """The time in which the hardware's fastest copy reads and writes `traffic` bytes in all."""
         host = functools.partial(inputs.tiled, inputs.normal, (self.scale.elements,))
@@ -128,11 +155,11 @@ class Bench:
             source, target = self.tensors(host(), host())
             return self.time_torch(torch.Tensor.copy_, (target, source))
 
-        copies = [self.peer("copy", self.card, lambda: Bench(self.card, self._peers).time_copy(host()))]
+        copies = [self.peer(COPY, self.card, lambda: Bench(self.card, self._peers).time_copy(host()))]
         if self.card.backend == "cuda":
             copies.append(self.torch_peer("copy", with_torch))
         times = [copy.seconds for copy in copies if copy.seconds]
-        return Peer("copy", min(times) * traffic / (8 * self.scale.elements)) if times else copies[0]
+        return Peer(COPY, min(times) * traffic / (8 * self.scale.elements)) if times else copies[0]
 
     def time_copy(self, host: NDArray[Any]) -> float:
         """The seconds that the driver's own copy takes."""

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+# These two stand where a peer does, but are yardsticks: nobody would use one in place of an op.
+COPY, OUR_CUDA = "copy", "our CUDA"
 
 
 class WrongResult(Exception):
@@ -59,6 +64,11 @@ class Row:
     # The runner puts the name of the case before this, so a case gives only the size, if any.
     work: str = ""
     device: str = ""
+    # Operations that the work needs, and whether matrix units may do them, in 16 bits.
+    flops: int = 0
+    is_narrow: bool = False
+    # What `traffic` and `flops` allow on this hardware. The runner fills it in.
+    least_seconds: float | None = None
 
     @property
     def bandwidth(self) -> float | None:
@@ -84,3 +94,15 @@ class Row:
         if figure is None:
             return None
         return figure >= self.target.bound if self.target.quantity == "speed" else figure <= self.target.bound
+
+
+def with_mean(rows: Iterator[Row], target: Target | None) -> Iterator[Row]:
+    """The rows, and then their geometric mean, if each has a time and so has its peer."""
+    seen: list[Row] = []
+    for row in rows:
+        seen.append(row)
+        yield row
+    timed = [(row.value, row.peer.seconds) for row in seen if row.value and row.peer and row.peer.seconds]
+    if len(timed) == len(seen) > 1 and seen[0].peer:
+        ours, theirs = map(statistics.geometric_mean, zip(*timed, strict=True))
+        yield Row(ours, peer=Peer(seen[0].peer.name, theirs), target=target, work="geometric mean")

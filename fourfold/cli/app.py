@@ -174,6 +174,9 @@ def _bench(
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write JSON here.")
     ] = None,
+    chart: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also draw an SVG chart here.")
+    ] = None,
     only: Annotated[str | None, typer.Option(metavar="TEXT", help="Only cases whose name has this.")] = None,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this device, as in opencl:1.")
@@ -182,4 +185,6 @@ def _bench(
     """Time the op library against its peers."""
     from ..bench import run
 
-    raise typer.Exit(run(json, only, device))
+    if json and chart and json.resolve() == chart.resolve():
+        raise typer.BadParameter("it is the same file as --json", param_hint="--chart")
+    raise typer.Exit(run(json, only, device, chart))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from ... import ops
 from .. import inputs
 from ..harness import Bench, Case
-from ..results import Peer, Row, check
+from ..results import Row, check, with_mean
 
 _HEADS, _HEAD_DIM = 32, 128
 _COLS = _HEADS * _HEAD_DIM
@@ -211,14 +210,7 @@ def _forwards(bench: Bench) -> Iterator[Row]:
 
 
 def _backwards(bench: Bench) -> Iterator[Row]:
-    ours, theirs = [], []
-    for work, type_name in _chosen(bench, BACKWARDS):
-        yield (row := _measure(bench, work, type_name))
-        ours.append(row.value or 0.0)
-        theirs.append(row.peer.seconds or 0.0 if row.peer else 0.0)
-    if all(ours) and all(theirs):
-        mean = statistics.geometric_mean
-        yield Row(mean(ours), 0, Peer("torch", mean(theirs)), bench.speed_target(1.2), work="geometric mean")
+    return with_mean((_measure(bench, *each) for each in _chosen(bench, BACKWARDS)), bench.speed_target(1.2))
 
 
 CASES = [Case("activations", _forwards), Case("activation gradients", _backwards)]

@@ -75,7 +75,8 @@ def _rows(bench: Bench, queries: _Shape, keys: _Shape, causal: bool, target: flo
     launch(*arrays)
     _check(arrays[-1], hosts, causal)
     traffic, work = sum(array.nbytes for array in arrays), "x".join(map(str, (*queries[:2], *keys[2:])))
-    row = functools.partial(Row, bench.time(launch, arrays), traffic, work=f"bf16 {work}")
+    seconds, flops = bench.time(launch, arrays), (2 if causal else 4) * hosts[0].size * keys[2]
+    row = functools.partial(Row, seconds, traffic, work=f"bf16 {work}", flops=flops, is_narrow=True)
     yield row(
         _peer(bench, "FLASH_ATTENTION", hosts, with_torch), bench.speed_target(target) if target else None
     )
@@ -152,10 +153,12 @@ def _backward(bench: Bench) -> Iterator[Row]:
     peer, nbytes = _peer(bench, "FLASH_ATTENTION", hosts, with_torch), arrays[0].nbytes
     saved = [*arrays, ops.flash_attention_causal(arrays[1], arrays[2], arrays[3])]
     check_gradients(launch(*saved))
-    yield Row(bench.time(launch, saved), 8 * nbytes, peer, bench.speed_target(0.8), work=work)
+    # Five products, each over half the square.
+    row = functools.partial(Row, flops=5 * hosts[0].size * shape[2], is_narrow=True)
+    yield row(bench.time(launch, saved), 8 * nbytes, peer, bench.speed_target(0.8), work=work)
     if _is_full_size(bench):
         check_gradients(launch(*arrays))
-        yield Row(bench.time(launch, arrays), 7 * nbytes, peer, work=f"{work}, without out=")
+        yield row(bench.time(launch, arrays), 7 * nbytes, peer, work=f"{work}, without out=")
 
 
 CASES = [

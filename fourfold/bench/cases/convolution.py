@@ -55,7 +55,8 @@ def _convolution(bench: Bench) -> Iterator[Row]:
     _check(arrays[-1], x, weight)
     seconds, traffic = bench.time(launch, arrays), sum(array.nbytes for array in arrays)
     work = f"f16 {images}x{side}x{side}x{channels}"
-    yield Row(seconds, traffic, bench.torch_peer("conv2d", with_torch), bench.speed_target(0.6), work=work)
+    peer, flops = bench.torch_peer("conv2d", with_torch), 2 * weight.size * images * side * side
+    yield Row(seconds, traffic, peer, bench.speed_target(0.6), work=work, flops=flops, is_narrow=True)
 
 
 CASES = [Case("conv2d_nhwc 3x3", _convolution)]

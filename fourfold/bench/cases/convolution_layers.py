@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from ... import ops
 from .. import inputs
 from ..harness import Bench, Case
-from ..results import Peer, Row, check
+from ..results import Row, check, with_mean
 
 # The channels and the filters whose weights' gradient is checked.
 _CHECKED = slice(-4, None)
@@ -135,25 +134,17 @@ def _layer(bench: Bench, layer: _Layer) -> Iterator[Row]:
         launch, work = functools.partial(_ours, layer, backward), f"{layer}{' backward' * backward}"
         _check(launch(*arrays), gradients if backward else [result])
         peer = bench.torch_peer(work, functools.partial(with_torch, backward))
-        yield Row(bench.time(launch, arrays), peer=peer, work=work)
+        traffic = sum(host.nbytes for host in hosts) + backward * (x.nbytes + weight.nbytes)
+        flops = (1 + backward) * 2 * weight.size * dy[..., 0].size
+        yield Row(bench.time(launch, arrays), traffic, peer, work=work, flops=flops, is_narrow=True)
 
 
 def _layers(bench: Bench) -> Iterator[Row]:
     """Only CUDA, with its matrix units, gets them all."""
     if (bench.device.backend, bench.device.kind) != ("cuda", "gpu"):
         side = max(16, math.isqrt(bench.scale.elements) // 64)
-        yield from _layer(bench, _Layer((2, side, side), side, side, 3))
-        return
-    rows = []
-    for layer in _LAYERS:
-        for row in _layer(bench, layer):
-            rows.append(row)
-            yield row
-    theirs = [row.peer.seconds for row in rows if row.peer and row.peer.seconds]
-    if len(theirs) == len(rows):
-        ours = statistics.geometric_mean(row.value for row in rows if row.value)
-        peer = Peer("cuDNN", statistics.geometric_mean(theirs))
-        yield Row(ours, peer=peer, target=bench.speed_target(0.5), work="geometric mean")
+        return _layer(bench, _Layer((2, side, side), side, side, 3))
+    return with_mean((row for layer in _LAYERS for row in _layer(bench, layer)), bench.speed_target(0.5))
 
 
 CASES = [Case("convolution layers", _layers)]

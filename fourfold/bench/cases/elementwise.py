@@ -28,17 +28,21 @@ def _measure(name: str, draws: tuple[inputs.Draw, ...], bench: Bench) -> Iterato
     sample = inputs.sample_of(count, 64)
     expected = getattr(np, name)(*(inputs.take(host, sample) for host in hosts))
 
+    def verify(result: Any) -> None:
+        check(inputs.take(result, sample), expected, 1e-6)
+
     def with_torch(torch: Any) -> float:
         launch, tensors = getattr(torch, name), bench.tensors(*hosts)
-        check(inputs.take(launch(*tensors), sample), expected, 1e-6)
+        verify(launch(*tensors))
         return bench.time_torch(launch, tensors)
 
     arrays = bench.upload(*hosts)
-    check(inputs.take(result := op(*arrays), sample), expected, 1e-6)
+    verify(result := op(*arrays))
     traffic = sum(array.nbytes for array in (*arrays, result))
     row = functools.partial(Row, bench.time(op, arrays), traffic, work=f"2^{count.bit_length() - 1}")
     yield row(bench.copy_peer(traffic), bench.speed_target(0.90))
     yield row(bench.torch_peer(name, with_torch))
+    yield from map(row, bench.array_peers(name, lambda xp, *each: getattr(xp, name)(*each), hosts, verify))
 
 
 def _warm_operator(bench: Bench) -> Iterator[Row]:

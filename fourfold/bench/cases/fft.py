@@ -39,10 +39,13 @@ def measure(batched: bool, target: float, bench: Bench) -> Iterator[Row]:
     arrays = [*bench.upload(x), ff.zeros(x.shape, x.dtype)]
     launch(*arrays)
     verify(arrays[1].view(ff.f32))
-    peer = bench.torch_peer(("fft", rows, n), with_torch)
-    yield Row(
-        bench.time(launch, arrays), 2 * x.nbytes, peer, bench.speed_target(target), work=f"({rows}x{n})"
+    row, work = (
+        functools.partial(Row, bench.time(launch, arrays), 2 * x.nbytes, work=f"({rows}x{n})"),
+        ("fft", n),
     )
+    yield row(bench.torch_peer(work, with_torch), bench.speed_target(target))
+    peers = bench.array_peers(work, lambda xp, x: xp.fft.fft(x), [x], lambda y: verify(y.view(np.float32)))
+    yield from map(row, peers)
 
 
 CASES = [

@@ -106,7 +106,8 @@ def _batched_matmul(bench: Bench) -> Iterator[Row]:
     scaled = sums * inputs.take(scales[0], sample)[:, None] * scales[1]
     check(inputs.take(arrays[-1].numpy().T, sample), scaled, 3e-7)
     peer = bench.torch_peer("int4 as bf16", with_torch) if bench.device.kind == "gpu" else None
-    yield Row(bench.time(launch, arrays), 0, peer, bench.speed_target(1.0), work=f"{batch}x{rows}x{_COLS}")
+    seconds, work, flops = bench.time(launch, arrays), f"{batch}x{rows}x{_COLS}", 2 * batch * rows * _COLS
+    yield Row(seconds, 0, peer, bench.speed_target(1.0), work=work, flops=flops, is_narrow=True)
 
 
 CASES = [Case("int4 matmul", _matmul), Case("int4 batched matmul", _batched_matmul)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from ... import lang as ff
 from ... import ops
 from .. import inputs
 from ..harness import Bench, Case
-from ..results import Peer, Row, Target, check
+from ..results import Peer, Row, Target, check, with_mean
 from ..timing import time_launches, wall_clock
 
 # Tokens, outputs and inputs of linear layers: from Llama 3 8B, Qwen2 7B, ViT-L, Whisper and GPT-2.
@@ -79,6 +78,14 @@ class _Product:
         self._check(lambda row: arrays[-1][row].numpy())
         return self.bench.time(launch, arrays)
 
+    def row(self, op: Callable[..., object]) -> Callable[..., Row]:
+        """Times `op`. The row has yet to be given a peer and a target."""
+        (rows, cols), (a, b, *_) = self._shape, self.hosts
+        traffic, flops = a.nbytes + b.nbytes + rows * cols * a.itemsize, 2 * a.size * cols
+        return functools.partial(
+            Row, self.time(op), traffic, work=self.work, flops=flops, is_narrow=a.itemsize == 2
+        )
+
     def torch_peer(self, name: str, launch: Callable[..., object]) -> Peer:
         """`launch` takes the torch module, the operands and the result."""
 
@@ -132,29 +139,39 @@ def _side(bench: Bench) -> int:
     return side if (bench.device.backend, bench.device.kind) == ("cuda", "gpu") else side // 4
 
 
+def flops_per_second(bench: Bench, is_narrow: bool) -> float | None:
+    """The pace of a large square product on this hardware: by its BLAS, or with none to be had, by ours."""
+    is_gpu, side = bench.device.kind == "gpu", math.isqrt(bench.scale.elements) // 2
+    type = ff.bf16 if is_narrow and is_gpu else ff.f32
+
+    def measure() -> float:
+        product = _Product(bench, type, (side,) * 3)
+        peer = product.blas_peer(_torch_matmul) or product.numpy_peer()
+        with bench.card:
+            return peer.seconds or _Product(Bench(bench.card, {}), type, (side,) * 3).time(ops.matmul)
+
+    seconds = bench.peer("product", type, measure).seconds
+    return 2 * side**3 / seconds if seconds else None
+
+
 def _square(bench: Bench) -> Iterator[Row]:
     side = _side(bench)
     is_full = side == _FULL_SIDE
     for type in (ff.bf16, ff.f16) if is_full else (ff.bf16,):
         for size in (side // 2, side) if is_full else (side,):
             product = _Product(bench, type, (size,) * 3)
-            row = functools.partial(Row, product.time(ops.matmul), work=product.work)
+            row = product.row(ops.matmul)
             yield row(peer=product.blas_peer(_torch_matmul), target=bench.speed_target(0.9))
             if is_full:
                 yield row(peer=product.torch_peer("Triton", _triton_matmul), target=bench.speed_target(1.0))
 
 
 def _layers(bench: Bench) -> Iterator[Row]:
-    side, rows = _side(bench), []
-    for shape in _LAYERS if side == _FULL_SIDE else ((1, side, side),):
-        product = _Product(bench, ff.bf16, shape, is_linear=True)
-        rows.append(Row(product.time(ops.linear), peer=product.blas_peer(_torch_linear), work=product.work))
-        yield rows[-1]
-    theirs = [row.peer.seconds for row in rows if row.peer and row.peer.seconds]
-    if len(theirs) == len(_LAYERS):
-        ours = statistics.geometric_mean(row.value for row in rows if row.value)
-        peer = Peer("cuBLAS", statistics.geometric_mean(theirs))
-        yield Row(ours, peer=peer, target=bench.speed_target(0.8), work="geometric mean")
+    side = _side(bench)
+    shapes = _LAYERS if side == _FULL_SIDE else ((1, side, side),)
+    products = (_Product(bench, ff.bf16, shape, is_linear=True) for shape in shapes)
+    rows = (product.row(ops.linear)(product.blas_peer(_torch_linear)) for product in products)
+    return with_mean(rows, bench.speed_target(0.8))
 
 
 def _bias_silu(bench: Bench) -> Iterator[Row]:
@@ -163,16 +180,16 @@ def _bias_silu(bench: Bench) -> Iterator[Row]:
     product.hosts.append(bias := inputs.tiled(_draw(product.hosts[0].dtype), (size,), 2))
     biased = product.expected + bias[product.cols].astype(np.float64)
     product.expected = biased * (1.0 + np.tanh(biased / 2)) / 2
-    seconds = product.time(functools.partial(ops.matmul_bias_activation, activation="silu"))
+    row = product.row(functools.partial(ops.matmul_bias_activation, activation="silu"))
     peer = product.torch_peer("torch", _torch_bias_silu) if bench.device.kind == "gpu" else None
-    yield Row(seconds, peer=peer, target=bench.speed_target(1.0), work=product.work)
+    yield row(peer, bench.speed_target(1.0))
 
 
 def _single(bench: Bench) -> Iterator[Row]:
     device = bench.device
     is_native = device.kind == "gpu" or device.backend == "opencl"
     product = _Product(bench, ff.f32, (math.isqrt(bench.scale.elements) // (2 if is_native else 4),) * 3)
-    row = functools.partial(Row, product.time(ops.matmul), work=product.work.removeprefix("f32 "))
+    row = functools.partial(product.row(ops.matmul), work=product.work.removeprefix("f32 "))
     if device.kind == "gpu":
         # The check of the peer's result would fail if it used TF32.
         target = bench.speed_target(0.85, {"opencl": 0.7, "webgpu": 0.55}.get(device.backend))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from ... import ops
 from .. import inputs
 from ..harness import Bench, Case
-from ..results import Peer, Row, check
+from ..results import Row, check, with_mean
 from ..timing import time_host_loop
 
 # By the least `elements` of a device's scale: each layer's type, batch, steps and units.
@@ -83,15 +82,7 @@ def _gru_layer(bench: Bench, dtype: Any, batch: int, steps: int, units: int) -> 
 
 
 def _gru(bench: Bench) -> Iterator[Row]:
-    rows = []
-    for layer in _sizes(bench, _LAYERS):
-        rows.append(_gru_layer(bench, *layer))
-        yield rows[-1]
-    theirs = [row.peer.seconds for row in rows if row.peer and row.peer.seconds]
-    if len(theirs) == len(rows):
-        ours = statistics.geometric_mean(row.value for row in rows if row.value)
-        peer = Peer("torch", statistics.geometric_mean(theirs))
-        yield Row(ours, peer=peer, target=bench.speed_target(0.5), work="geometric mean")
+    return with_mean((_gru_layer(bench, *layer) for layer in _sizes(bench, _LAYERS)), bench.speed_target(0.5))
 
 
 def _turned(xp: Any, u: Any, theta: Any) -> Any:

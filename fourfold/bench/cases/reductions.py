@@ -26,27 +26,41 @@ _WAYS: dict[str, tuple[int, Any]] = {
 _IN_TORCH = {"max": "amax"}
 
 
-def _fold(name: str, bench: Bench) -> Iterator[Row]:
+def _fold_one_way(name: str, way: str, bench: Bench) -> Iterator[Row]:
     """`name` is that of the op, and of NumPy's function."""
+    (axis, lines), is_exact = _WAYS[way], name in ("max", "argmax")
     matrix = inputs.tiled(inputs.normal, (bench.scale.elements // _COLUMNS, _COLUMNS), 0)
-    (uploaded,), is_exact = bench.upload(matrix), name in ("max", "argmax")
-    for way, (axis, lines) in _WAYS.items():
-        x, array = (matrix.reshape(-1), uploaded.reshape(-1)) if way == "whole" else (matrix, uploaded)
-        expected = getattr(np, name)(x[lines], axis, **({} if is_exact else {"dtype": np.float64}))
-        launch = functools.partial(getattr(ops, name), axis=axis)
-        found = launch(array)
+    x = matrix.reshape(-1) if way == "whole" else matrix
+    expected = getattr(np, name)(x[lines], axis, **({} if is_exact else {"dtype": np.float64}))
+
+    def fold(xp: Any, x: Any) -> Any:
+        return getattr(xp, name)(x, axis=axis)
+
+    def verify(found: Any, looseness: float = 1.0) -> None:
+        tolerances = (0.0, 0.0) if is_exact else (1e-5 * looseness, 1e-2 * looseness)
         if name == "cumsum":
-            check(found[lines][-4096:], expected[-4096:], 1e-5, 1e-2)
+            check(found[lines][-4096:], expected[-4096:], *tolerances)
         else:
-            check(found[-8:] if found.ndim else found, expected, *(() if is_exact else (1e-5, 1e-2)))
+            check(found[-8:] if found.ndim else found, expected, *tolerances)
 
-        def with_torch(torch: Any, x: NDArray[Any] = x, axis: int = axis) -> float:
-            function = getattr(torch, _IN_TORCH.get(name, name))
-            return bench.time_torch(functools.partial(function, dim=axis), bench.tensors(x))
+    # A peer may add one element after another in f32, as NumPy's `cumsum` does.
+    verify_peer = functools.partial(verify, looseness=100)
 
-        peer, target = bench.torch_peer((name, way), with_torch), bench.speed_target(1.0)
-        work = f"{'x'.join(map(str, x.shape))} {way}"
-        yield Row(bench.time(launch, [array]), x.nbytes + found.nbytes, peer, target, work=work)
+    def with_torch(torch: Any) -> float:
+        launch = functools.partial(getattr(torch, _IN_TORCH.get(name, name)), dim=axis)
+        verify_peer(launch(*(tensors := bench.tensors(x))).cpu().numpy())
+        return bench.time_torch(launch, tensors)
+
+    launch, arrays = functools.partial(fold, ops), bench.upload(x)
+    verify(found := launch(*arrays))
+    work = f"{'x'.join(map(str, x.shape))} {way}"
+    row = functools.partial(Row, bench.time(launch, arrays), x.nbytes + found.nbytes, work=work)
+    yield row(bench.torch_peer((name, way), with_torch), bench.speed_target(1.0))
+    yield from map(row, bench.array_peers((name, way), fold, [x], verify_peer))
+
+
+def _fold(name: str, bench: Bench) -> Iterator[Row]:
+    return (row for way in _WAYS for row in _fold_one_way(name, way, bench))
 
 
 def _cdist(bench: Bench) -> Iterator[Row]:

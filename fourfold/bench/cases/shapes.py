@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import lang as ff
 from ... import ops
 from .. import inputs
 from ..harness import Bench, Case
@@ -24,21 +23,24 @@ def _data(bench: Bench, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
     return [each.reshape(shape) for each, shape in zip(np.split(flat, ends), shapes, strict=False)]
 
 
-def _row(bench: Bench, launch: Callable[..., object], hosts: Sequence[Any], expected: Any, work: str) -> Row:
-    """`launch` takes the result first."""
-    arrays = [ff.zeros(expected.shape, expected.dtype), *bench.upload(*hosts)]
-    launch(*arrays)
-    sample = inputs.sample_of(expected.size, 1024)
-    check(inputs.take(arrays[0].reshape(-1), sample), inputs.take(expected.reshape(-1), sample))
-    traffic = 2 * expected.nbytes
-    return Row(
-        bench.time(launch, arrays), traffic, bench.copy_peer(traffic), bench.speed_target(0.9), work=work
-    )
+def _rows(bench: Bench, function: Callable[..., Any], hosts: Sequence[Any], work: str) -> Iterator[Row]:
+    """`function` takes our ops, NumPy or CuPy, and then the arrays."""
+    expected = function(np, *hosts)
+    sample, traffic = inputs.sample_of(expected.size, 1024), 2 * expected.nbytes
+
+    def verify(result: Any) -> None:
+        check(inputs.take(result.reshape(-1), sample), inputs.take(expected.reshape(-1), sample))
+
+    launch, arrays = functools.partial(function, ops), bench.upload(*hosts)
+    verify(launch(*arrays))
+    row = functools.partial(Row, bench.time(launch, arrays), traffic, work=work)
+    yield row(bench.copy_peer(traffic), bench.speed_target(0.9))
+    yield from map(row, bench.array_peers((__name__, work), function, hosts, verify))
 
 
 def _concatenate(bench: Bench) -> Iterator[Row]:
-    def launch(axis: int, out: Any, *pieces: Any) -> None:
-        ops.concatenate(pieces, axis, out=out)
+    def join(axis: int, xp: Any, *pieces: Any) -> Any:
+        return xp.concatenate(pieces, axis)
 
     size = bench.scale.elements
     rows, cols = math.isqrt(size) * 2, math.isqrt(size) // 2
@@ -49,13 +51,12 @@ def _concatenate(bench: Bench) -> Iterator[Row]:
         ("three single columns", [(size // 4, 1)] * 3, 1),
     ]
     for work, shapes, axis in ways:
-        hosts = _data(bench, shapes)
-        yield _row(bench, functools.partial(launch, axis), hosts, np.concatenate(hosts, axis), f"({work})")
+        yield from _rows(bench, functools.partial(join, axis), _data(bench, shapes), f"({work})")
 
 
 def _transposing_copy(bench: Bench) -> Iterator[Row]:
-    def launch(axes: Shape, out: Any, x: Any) -> None:
-        ops.ascontiguousarray(x.transpose(axes), out=out)
+    def permute(axes: Shape, xp: Any, x: Any) -> Any:
+        return xp.ascontiguousarray(x.transpose(axes))
 
     size = bench.scale.elements
     side = math.isqrt(size)
@@ -67,7 +68,7 @@ def _transposing_copy(bench: Bench) -> Iterator[Row]:
     ]
     for shape, axes in ways:
         hosts, work = _data(bench, [shape]), f"{'x'.join(map(str, shape))} to {axes}"
-        yield _row(bench, functools.partial(launch, axes), hosts, hosts[0].transpose(axes), work)
+        yield from _rows(bench, functools.partial(permute, axes), hosts, work)
 
 
 CASES = [Case("concatenate", _concatenate), Case("transposing copy", _transposing_copy)]

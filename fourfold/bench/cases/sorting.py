@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,8 +36,12 @@ def measure_argsort(bench: Bench) -> Iterator[Row]:
     arrays = [*bench.upload(x), ff.zeros(x.shape, ff.i32)]
     launch(*arrays)
     check(arrays[1], expected)
-    peer = bench.torch_peer("argsort", with_torch)
-    yield Row(bench.time(launch, arrays), 2 * x.nbytes, peer, bench.speed_target(0.7), work=f"({x.size})")
+    row = functools.partial(Row, bench.time(launch, arrays), 2 * x.nbytes, work=f"({x.size})")
+    yield row(bench.torch_peer("argsort", with_torch), bench.speed_target(0.7))
+    peers = bench.array_peers(
+        "argsort", lambda xp, x: xp.argsort(x), [x], lambda at: check(x[at], x[expected])
+    )
+    yield from map(row, peers)
 
 
 def measure_topk(bench: Bench) -> Iterator[Row]:

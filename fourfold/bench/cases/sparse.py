@@ -128,7 +128,7 @@ def _sparse_product(bench: Bench, kind: str) -> Row:
         matrix = _theirs(bench, torch, host)
         square = matrix @ matrix
         check_square(square.values().cpu(), square.col_indices().cpu(), square.crow_indices().cpu())
-        return time(torch.matmul, matrix, torch.cuda.synchronize if square.is_cuda else lambda: None)
+        return time(torch.matmul, matrix, bench.finish_torch)
 
     matrix = _ours(bench, host)
     square = ops.sparse.spgemm(matrix, matrix)

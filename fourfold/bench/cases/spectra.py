@@ -35,8 +35,7 @@ def measure(name: str, bench: Bench) -> Iterator[Row]:
         return time_host_loop(launch, finish, replace(bench.scale, host_launches=1))
 
     def with_torch(torch: Any) -> float:
-        finish = (lambda: None) if bench.torch_device == "cpu" else torch.cuda.synchronize
-        return timed(functools.partial(getattr(torch.linalg, name), *bench.tensors(a)), finish)
+        return timed(functools.partial(getattr(torch.linalg, name), *bench.tensors(a)), bench.finish_torch)
 
     seconds = timed(functools.partial(getattr(ops.linalg, name), *bench.upload(a)), bench.device.finish)
     peer = bench.torch_peer((name, n), with_torch)
