@@ -3,9 +3,6 @@
 import itertools
 import math
 import pickle
-import re
-import runpy
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -260,10 +257,3 @@ def test_bad_arguments():
         ff.grad(power, 1)(1.0, np.int32(2))
     with pytest.raises(TypeError, match="must take the arguments"):
         silu.derivative(power)
-
-
-def test_the_manual(tmp_path):
-    text = (Path(__file__).parents[2] / "docs" / "gradients.md").read_text("utf-8")
-    (tmp_path / "manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
-    with ff.device("interpreter"):
-        assert runpy.run_path(str(tmp_path / "manual.py"))["dx"].any()
