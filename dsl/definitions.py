@@ -13,7 +13,7 @@ import typing
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from .errors import CompileError, Span
 from .limits import MAX_BLOCK, MAX_NESTING, MAX_SOURCE_BYTES
@@ -21,6 +21,7 @@ from .types import CONST_MARK, Array, Const
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
+_First = TypeVar("_First")
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,8 @@ class Func(Generic[_Params, _Result]):
         return rule
 
     def __call__(self, *args: _Params.args, **kwargs: _Params.kwargs) -> _Result:
+        if kwargs and (launch := {"threads", "blocks"} & kwargs.keys() - {*self.source.signature.parameters}):
+            raise TypeError(f"{self!r} can't be launched with {launch.pop()}=; decorate it with @ff.kernel")
         return self._function(*args, **kwargs)
 
     def __reduce__(self) -> str:
@@ -236,7 +239,11 @@ class Gradient(Func[..., Any]):
         return f"ff.grad({self.of!r}, {self.argnum})"
 
 
-def grad(func: Func[..., Any], argnum: int | tuple[int, ...] = 0) -> Func[..., Any]:
+@overload
+def grad(func: Callable[Concatenate[_First, _Params], Any]) -> Func[Concatenate[_First, _Params], _First]: ...
+@overload
+def grad(func: Func[_Params, Any], argnum: int | tuple[int, ...] = 0) -> Func[_Params, Any]: ...
+def grad(func: Callable[..., Any], argnum: int | tuple[int, ...] = 0) -> Func[..., Any]:
     """The derivative of a device function that returns one float, along the argument at `argnum`.
 
     It is a device function with the same arguments. With a tuple as `argnum`, it returns a tuple.

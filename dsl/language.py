@@ -4,18 +4,22 @@ The front end recognises these objects. Maths builtins also work on the host; th
 To a type checker, integer types are `int` and float types are `float`.
 """
 
-from __future__ import annotations
+from __future__ import annotations  # noqa: I001
 
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-import numpy as np
-
-from . import ops, types
-from .definitions import func
-from .types import Array, Vector, vector
+from . import types
+from .maths import (
+    abs, acos, acosh, asin, asinh, atan, atan2, atanh, cbrt, ceil, clamp, clz, copysign, cos, cosh, cross,
+    ctz, dot, dot4_i8, erf, erfc, exp, exp2, expm1, floor, fma, fmax, fmin, fmod, hypot, isfinite, isinf,
+    isnan, length, log, log1p, log2, log10, max, min, mulhi, normalize, popcount, pow, round, rsqrt, sign,
+    sin, sinh, sqrt, tan, tanh, trunc,
+)  # fmt: skip
+from .types import Array
+from .vectors import Vector, vector
 
 __all__ = [
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "atomic_add", "atomic_and",
@@ -44,9 +48,9 @@ if TYPE_CHECKING:
     u16 = int
     u32 = int
     u64 = int
-    vec2 = Vector
-    vec3 = Vector
-    vec4 = Vector
+    vec2 = Vector[float]
+    vec3 = Vector[float]
+    vec4 = Vector[float]
 else:
     f16, bf16, f32, f64 = types.F16, types.BF16, types.F32, types.F64
     i8, i16, i32, i64 = types.I8, types.I16, types.I32, types.I64
@@ -56,71 +60,6 @@ else:
 _Params = ParamSpec("_Params")
 _Value = TypeVar("_Value")
 _Index = int | tuple[int, ...]
-
-
-class Builtin:
-    """An operation of `ops.OPS` as a function. On vectors it works componentwise."""
-
-    def __init__(self, name: str) -> None:
-        self.info = ops.OPS[name]
-        self.__name__, self.__doc__ = name, self.info.summary
-
-    def __call__(self, *args: Any) -> Any:
-        if self.__name__ in ("min", "max") and len(args) != 2:
-            return functools.reduce(self, args[0] if len(args) == 1 else args)
-        if len(args) != (arity := self.info.arity):
-            raise TypeError(f"ff.{self.__name__} takes {arity} argument{'s' * (arity > 1)}, not {len(args)}")
-        if vectors := [arg for arg in args if isinstance(arg, Vector)]:
-            columns = (arg if isinstance(arg, Vector) else [arg] * len(vectors[0]) for arg in args)
-            return type(vectors[0])(*map(self, *columns))
-        # Python's integers are i32 here too, unless another operand says otherwise.
-        dtype = np.dtype(np.int32) if all(type(arg) is int for arg in args) else np.result_type(*args)
-        if self.__name__ in ("floor", "ceil", "trunc", "round") and dtype.kind != "f":
-            return args[0]
-        if self.info.domain == "float" and dtype.kind != "f":
-            dtype = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
-        operand_types = self.info.operands or [types.TYPE_OF_DTYPE[dtype]] * len(args)
-        operands = [np.asarray(arg, type.dtype) for arg, type in zip(args, operand_types, strict=True)]
-        with np.errstate(all="ignore"):
-            return ops.evaluate(self.info.name, operands, self.info.result or operand_types[0])
-
-    def __reduce__(self) -> tuple[Callable[[str], Builtin], tuple[str]]:
-        return builtin, (self.__name__,)
-
-    def __repr__(self) -> str:
-        return f"<ff.{self.__name__}>"
-
-
-@functools.cache
-def builtin(name: str) -> Builtin:
-    return Builtin(name)
-
-
-if TYPE_CHECKING:
-
-    class _Maths(Builtin):
-        @overload
-        def __call__(self, *args: float) -> float: ...
-        @overload
-        def __call__(self, *args: Any) -> Any: ...
-        def __call__(self, *args: Any) -> Any: ...
-
-    def _maths(name: str) -> _Maths: ...
-    def _integer(name: str) -> Callable[..., int]: ...
-    def _predicate(name: str) -> Callable[[float], bool]: ...
-else:
-    _maths = _integer = _predicate = builtin
-
-sqrt, rsqrt, cbrt, hypot, pow = map(_maths, ("sqrt", "rsqrt", "cbrt", "hypot", "pow"))
-exp, exp2, expm1, erf, erfc = map(_maths, ("exp", "exp2", "expm1", "erf", "erfc"))
-log, log2, log10, log1p = map(_maths, ("log", "log2", "log10", "log1p"))
-sin, cos, tan, asin, acos, atan, atan2 = map(_maths, ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"))
-sinh, cosh, tanh, asinh, acosh, atanh = map(_maths, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-floor, ceil, trunc, round = map(_maths, ("floor", "ceil", "trunc", "round"))
-fmin, fmax, fma, fmod, copysign = map(_maths, ("fmin", "fmax", "fma", "fmod", "copysign"))
-abs, sign, min, max, clamp = map(builtin, ("abs", "sign", "min", "max", "clamp"))
-isnan, isinf, isfinite = map(_predicate, ("isnan", "isinf", "isfinite"))
-popcount, clz, ctz, mulhi, dot4_i8 = map(_integer, ("popcount", "clz", "ctz", "mulhi", "dot4_i8"))
 
 
 class Intrinsic:
@@ -314,27 +253,3 @@ def bitcast(value: float, type: Any) -> Any:
 def unroll(items: Iterable[_Value]) -> Iterable[_Value]:
     """In `for k in ff.unroll(range(n))`, repeat the body with `k` as a compile-time constant."""
     return items
-
-
-@func
-def dot(a: Any, b: Any) -> Any:
-    """The dot product of two vectors."""
-    return sum(a * b)
-
-
-@func
-def cross(a: Any, b: Any) -> Any:
-    """The cross product of two 3-vectors."""
-    return type(a)(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, a.x * b.y - a.y * b.x)
-
-
-@func
-def length(v: Any) -> Any:
-    """A vector's Euclidean length."""
-    return sqrt(dot(v, v))
-
-
-@func
-def normalize(v: Any) -> Any:
-    """A vector scaled to length 1."""
-    return v / length(v)

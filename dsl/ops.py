@@ -32,7 +32,7 @@ class OpInfo:
     arity: int
     domain: Domain
     reference: Callable[..., Any]
-    summary: str
+    summary: str  # empty for a public builtin, which maths.py describes
     result: Type | None = None  # None: the operands' type
     operands: tuple[Type, ...] | None = None
 
@@ -52,7 +52,7 @@ def _define(
     arity: int,
     domain: Domain,
     reference: Callable[..., Any],
-    summary: str,
+    summary: str = "",
     result: Type | None = None,
     operands: tuple[Type, ...] | None = None,
 ) -> None:
@@ -147,15 +147,13 @@ _define("div", 2, "float", np.divide, "a / b")
 _define("floordiv", 2, "number", np.floor_divide, "a // b; an integer divided by 0 gives 0")
 _define("mod", 2, "number", np.remainder, "a % b, with the sign of b; an integer modulo 0 gives 0")
 _define("neg", 1, "number", np.negative, "-a")
-_define("abs", 1, "number", np.abs, "Absolute value.")
-_define("sign", 1, "number", np.sign, "-1, 0 or 1; NaN for NaN.")
-_define("min", 2, "number", np.minimum, "The lesser; NaN if either is NaN.")
-_define("max", 2, "number", np.maximum, "The greater; NaN if either is NaN.")
-_define("fmin", 2, "float", np.fmin, "The lesser, ignoring a NaN.")
-_define("fmax", 2, "float", np.fmax, "The greater, ignoring a NaN.")
-_define(
-    "clamp", 3, "number", lambda x, low, high: np.minimum(np.maximum(x, low), high), "min(max(x, low), high)."
-)
+_define("abs", 1, "number", np.abs)
+_define("sign", 1, "number", np.sign)
+_define("min", 2, "number", np.minimum)
+_define("max", 2, "number", np.maximum)
+_define("fmin", 2, "float", np.fmin)
+_define("fmax", 2, "float", np.fmax)
+_define("clamp", 3, "number", lambda x, low, high: np.minimum(np.maximum(x, low), high))
 
 _define("bitand", 2, "bits", np.bitwise_and, "a & b")
 _define("bitor", 2, "bits", np.bitwise_or, "a | b")
@@ -163,11 +161,11 @@ _define("bitxor", 2, "bits", np.bitwise_xor, "a ^ b")
 _define("invert", 1, "integer", np.invert, "~a")
 _define("shl", 2, "integer", _shift_left, "a << b, wrapping; 0 if b is negative or at least the width")
 _define("shr", 2, "integer", _shift_right, "a >> b; 0 or the sign if b is negative or at least the width")
-_define("popcount", 1, "integer", lambda a: np.bitwise_count(_unsigned(a)), "The number of set bits.", I32)
-_define("clz", 1, "integer", _leading_zeros, "Leading zero bits; the width for 0.", I32)
-_define("ctz", 1, "integer", _trailing_zeros, "Trailing zero bits; the width for 0.", I32)
-_define("mulhi", 2, "integer", _high_product, "The upper half of the double-width product.")
-_define("dot4_i8", 3, "integer", _packed_dot, "c + the dot product of 4 packed int8.", I32, (U32, U32, I32))
+_define("popcount", 1, "integer", lambda a: np.bitwise_count(_unsigned(a)), result=I32)
+_define("clz", 1, "integer", _leading_zeros, result=I32)
+_define("ctz", 1, "integer", _trailing_zeros, result=I32)
+_define("mulhi", 2, "integer", _high_product)
+_define("dot4_i8", 3, "integer", _packed_dot, result=I32, operands=(U32, U32, I32))
 
 for _name, _compare in {
     "eq": np.equal,
@@ -198,45 +196,45 @@ _define("shl_in_range", 2, "integer", _shift_left, "a << b where 0 <= b < width"
 _define("shr_in_range", 2, "integer", _shift_right, "a >> b where 0 <= b < width")
 _define("cast_in_range", 1, "float", convert, "Truncation of a float that fits the integer type.")
 
-_define("floor", 1, "float", np.floor, "Round down, to a float.")
-_define("ceil", 1, "float", np.ceil, "Round up, to a float.")
-_define("trunc", 1, "float", np.trunc, "Round towards zero, to a float.")
-_define("round", 1, "float", np.rint, "Round to the nearest, ties to even, to a float.")
-_define("copysign", 2, "float", np.copysign, "The magnitude of a with the sign of b.")
-_define("fmod", 2, "float", np.fmod, "The exact remainder, with the sign of a.")
-_define("isnan", 1, "float", np.isnan, "Whether it is NaN.", BOOL)
-_define("isinf", 1, "float", np.isinf, "Whether it is infinite.", BOOL)
-_define("isfinite", 1, "float", np.isfinite, "Whether it is neither NaN nor infinite.", BOOL)
-_define("fma", 3, "float", _in_f64(lambda a, b, c: a * b + c), "a * b + c, fused where the device can.")
-_define("pow", 2, "float", _in_f64(_power), "a raised to b.")
-_define("atan2", 2, "float", _in_f64(np.arctan2), "The angle of the point (b, a).")
-_define("hypot", 2, "float", _in_f64(np.hypot), "sqrt(a*a + b*b), without overflow on the way.")
+_define("floor", 1, "float", np.floor)
+_define("ceil", 1, "float", np.ceil)
+_define("trunc", 1, "float", np.trunc)
+_define("round", 1, "float", np.rint)
+_define("copysign", 2, "float", np.copysign)
+_define("fmod", 2, "float", np.fmod)
+_define("isnan", 1, "float", np.isnan, result=BOOL)
+_define("isinf", 1, "float", np.isinf, result=BOOL)
+_define("isfinite", 1, "float", np.isfinite, result=BOOL)
+_define("fma", 3, "float", _in_f64(lambda a, b, c: a * b + c))
+_define("pow", 2, "float", _in_f64(_power))
+_define("atan2", 2, "float", _in_f64(np.arctan2))
+_define("hypot", 2, "float", _in_f64(np.hypot))
 
-_FUNCTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "sqrt": (np.sqrt, "Square root."),
-    "rsqrt": (lambda x: 1.0 / np.sqrt(x), "1 / sqrt(x)."),
-    "cbrt": (np.cbrt, "Cube root."),
-    "exp": (np.exp, "e to the x."),
-    "exp2": (np.exp2, "2 to the x."),
-    "expm1": (np.expm1, "exp(x) - 1, accurate near 0."),
-    "log": (np.log, "Natural logarithm."),
-    "log2": (np.log2, "Base-2 logarithm."),
-    "log10": (np.log10, "Base-10 logarithm."),
-    "log1p": (np.log1p, "log(1 + x), accurate near 0."),
-    "sin": (np.sin, "Sine."),
-    "cos": (np.cos, "Cosine."),
-    "tan": (np.tan, "Tangent."),
-    "asin": (np.arcsin, "Inverse sine."),
-    "acos": (np.arccos, "Inverse cosine."),
-    "atan": (np.arctan, "Inverse tangent."),
-    "sinh": (np.sinh, "Hyperbolic sine."),
-    "cosh": (np.cosh, "Hyperbolic cosine."),
-    "tanh": (np.tanh, "Hyperbolic tangent."),
-    "asinh": (np.arcsinh, "Inverse hyperbolic sine."),
-    "acosh": (np.arccosh, "Inverse hyperbolic cosine."),
-    "atanh": (np.arctanh, "Inverse hyperbolic tangent."),
-    "erf": (np.vectorize(math.erf, otypes=[np.float64]), "The error function."),
-    "erfc": (np.vectorize(math.erfc, otypes=[np.float64]), "1 - erf(x), accurate for large x."),
+_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1.0 / np.sqrt(x),
+    "cbrt": np.cbrt,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
 }
-for _name, (_function, _summary) in _FUNCTIONS.items():
-    _define(_name, 1, "float", _in_f64(_function), _summary)
+for _name, _function in _FUNCTIONS.items():
+    _define(_name, 1, "float", _in_f64(_function))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from . import ir
+from .errors import Span
 
 _Stmt = TypeVar("_Stmt", bound=ir.Stmt)
 ExprMap = Callable[[ir.Expr], ir.Expr]
@@ -141,6 +142,11 @@ def expand(block: ir.Block, rule: Callable[[ir.Stmt], Iterable[ir.Stmt]]) -> ir.
     for stmt in block:
         result += rule(map_blocks(stmt, lambda inner: expand(inner, rule)) if stmt.BLOCKS else stmt)
     return tuple(result)
+
+
+def at_span(block: ir.Block, span: Span) -> ir.Block:
+    """Library code points at the user's line that called for it, or nowhere."""
+    return expand(block, lambda stmt: (replace(stmt, span=span),))
 
 
 def rewrite_block(block: ir.Block, rule: ExprMap) -> ir.Block:

@@ -1,15 +1,17 @@
-"""Scalar types, small vectors, and the markers that annotations are written with."""
+"""Scalar types, and the markers that annotations are written with."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 import ml_dtypes
 import numpy as np
+
+if TYPE_CHECKING:
+    from .vectors import Vector
 
 Kind = Literal["bool", "signed", "unsigned", "float"]
 
@@ -82,6 +84,8 @@ class Type:
         """Cast on the host as a kernel would."""
         if type(value) is int and self.is_integer:
             return self.computed.dtype.type(self.wrap(value))
+        if isinstance(value, tuple) and hasattr(value, "_cast"):
+            return value._cast(self)
         with np.errstate(all="ignore"):
             return convert(np.asarray(value), self).astype(self.computed.dtype)[()]
 
@@ -133,68 +137,13 @@ def convert(values: Any, to: Type) -> Any:
     return np.where(too_high, to.dtype.type(high), inside)[()]
 
 
-def _componentwise(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Vector, other: Any) -> Vector:
-        others = other if isinstance(other, Vector) else [other] * len(self)
-        pairs = zip(others, self, strict=True) if reflected else zip(self, others, strict=True)
-        return type(self)(*(function(a, b) for a, b in pairs))
-
-    return method
-
-
-class Vector(tuple[Any, ...]):
-    """Two to four numbers of one type, with componentwise arithmetic. It is a value: assignment copies."""
-
-    element: ClassVar[Type]
-    length: ClassVar[int]
-    __array_ufunc__ = None
-
-    def __new__(cls, *components: Any) -> Self:
-        if len(components) not in (1, cls.length):
-            raise TypeError(f"{cls.__name__} takes 1 or {cls.length} components, not {len(components)}")
-        return super().__new__(cls, map(cls.element, components * (cls.length // len(components))))
-
-    x = property(operator.itemgetter(0))
-    y = property(operator.itemgetter(1))
-    z = property(operator.itemgetter(2))
-    w = property(operator.itemgetter(3))
-
-    __add__ = __radd__ = _componentwise(operator.add)
-    __mul__ = __rmul__ = _componentwise(operator.mul)
-    __sub__, __rsub__ = _componentwise(operator.sub), _componentwise(operator.sub, True)
-    __truediv__, __rtruediv__ = _componentwise(operator.truediv), _componentwise(operator.truediv, True)
-
-    def __neg__(self) -> Self:
-        return type(self)(*(-component for component in self))
-
-    def __reduce__(self) -> tuple[Callable[..., Vector], tuple[Any, ...]]:
-        return _make_vector, (self.element, *self)
-
-
-def _make_vector(element: Type, *components: Any) -> Vector:
-    return vector(element, len(components))(*components)
-
-
-def vector(element: object, length: int) -> type[Vector]:
-    """The vector type with `length` (2 to 4) components of type `element`."""
-    scalar = as_type(element)
-    if scalar is None or scalar.computed is not scalar or length not in (2, 3, 4):
-        raise TypeError(f"a vector has 2 to 4 components of a computed type, not {length} of {element!r}")
-    return _vector_class(scalar, length)
-
-
-@functools.cache
-def _vector_class(element: Type, length: int) -> type[Vector]:
-    name = f"vec{length}" if element is F32 else f"vector({element}, {length})"
-    return type(name, (Vector,), {"element": element, "length": length})
-
-
 def is_struct(candidate: object) -> bool:
     """Whether this is a NamedTuple class."""
     return isinstance(candidate, type) and issubclass(candidate, tuple) and hasattr(candidate, "_fields")
 
 
 _Element = TypeVar("_Element")
+_Index = int | tuple[int, ...]
 
 
 class Array(Generic[_Element]):
@@ -206,8 +155,27 @@ class Array(Generic[_Element]):
         dtype: Any
 
         def __len__(self) -> int: ...
-        def __getitem__(self, index: int | tuple[int, ...]) -> Any: ...
-        def __setitem__(self, index: int | tuple[int, ...], value: Any) -> None: ...
+
+        # Anything else is `Any`, as a checker would refuse arithmetic on a `T`, and `structs[i].x = ...`.
+        @overload
+        def __getitem__(self: Array[bool], index: _Index) -> bool: ...
+        @overload
+        def __getitem__(self: Array[int], index: _Index) -> int: ...
+        @overload
+        def __getitem__(self: Array[float], index: _Index) -> float: ...
+        @overload
+        def __getitem__(self: Array[Vector[float]], index: _Index) -> Vector[float]: ...
+        @overload
+        def __getitem__(self, index: _Index) -> Any: ...
+        def __getitem__(self, index: _Index) -> _Element | Any: ...
+        def __setitem__(self, index: _Index, value: Any) -> None: ...
+
+    else:
+
+        def __class_getitem__(cls, element: Any) -> Any:
+            if isinstance(element, tuple):
+                raise TypeError("Array takes one type, as in Array[f32]; the kernel's indices set its rank")
+            return super().__class_getitem__(element)
 
 
 CONST_MARK = "fixed at compile time"

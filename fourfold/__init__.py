@@ -3,8 +3,21 @@
 import importlib as _importlib
 import typing as _typing
 
-from .dsl import language as _language
-from .dsl.language import *  # noqa: F403
+from .dsl import suggestions as _suggestions
+
+# Editors complete every name that a `*` could bring, whatever `__all__` says.
+from .dsl.language import (  # isort: skip
+    acos, acosh, asin, asinh, atan, atan2, atanh, atomic_add, atomic_and, atomic_compare_exchange,
+    atomic_exchange, atomic_max, atomic_min, atomic_or, atomic_xor, barrier, bf16, bitcast, block_broadcast,
+    block_id, block_max, block_min, block_reduce, block_scan, block_size, block_sum, cbrt, ceil, clamp, clz,
+    copysign, cos, cosh, cross, ctz, dot, dot4_i8, erf, erfc, exp, exp2, expm1, f16, f32, f64, fail, floor,
+    fma, fmax, fmin, fmod, global_id, grid_size, hypot, i8, i16, i32, i64, isfinite, isinf, isnan, length,
+    load, local, log, log1p, log2, log10, mulhi, normalize, popcount, rsqrt, shared, shared_barrier, sign,
+    sin, sinh, sqrt, subgroup_ballot, subgroup_id, subgroup_lane, subgroup_max, subgroup_min,
+    subgroup_shuffle, subgroup_size, subgroup_sum, tan, tanh, thread_id, trunc, u8, u16, u32, u64, unroll,
+    vec2, vec3, vec4,
+    abs as abs, max as max, min as min, pow as pow, round as round,
+)  # fmt: skip
 from .lang import Array as Array
 from .lang import CompileError as CompileError
 from .lang import Const as Const
@@ -37,25 +50,148 @@ from .runtime.operators import OPERATIONS as _OPERATIONS
 # An operator of a device array loads its part of the op library when it is first used.
 _OPERATIONS.find = lambda name: _importlib.import_module(".ops._operations", __name__).find(name)
 
+# `from fourfold import *` must not hide Python's own functions.
+__all__ = [
+    "Array",
+    "CompileError",
+    "Const",
+    "DeviceArray",
+    "DeviceError",
+    "DeviceGroup",
+    "Kernel",
+    "RaceError",
+    "acos",
+    "acosh",
+    "asarray",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "atomic_add",
+    "atomic_and",
+    "atomic_compare_exchange",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
+    "autotune",
+    "barrier",
+    "bf16",
+    "bitcast",
+    "block_broadcast",
+    "block_id",
+    "block_max",
+    "block_min",
+    "block_reduce",
+    "block_scan",
+    "block_size",
+    "block_sum",
+    "capture",
+    "cbrt",
+    "ceil",
+    "clamp",
+    "clz",
+    "copysign",
+    "cos",
+    "cosh",
+    "cross",
+    "ctz",
+    "device",
+    "devices",
+    "dot",
+    "dot4_i8",
+    "elementwise",
+    "empty",
+    "erf",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "f16",
+    "f32",
+    "f64",
+    "fail",
+    "floor",
+    "fma",
+    "fmax",
+    "fmin",
+    "fmod",
+    "func",
+    "global_id",
+    "grad",
+    "grid_size",
+    "hypot",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "kernel",
+    "length",
+    "load",
+    "local",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "mulhi",
+    "normalize",
+    "ops",
+    "popcount",
+    "profile",
+    "reduction",
+    "rsqrt",
+    "scalar",
+    "scan",
+    "shared",
+    "shared_barrier",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "subgroup_ballot",
+    "subgroup_id",
+    "subgroup_lane",
+    "subgroup_max",
+    "subgroup_min",
+    "subgroup_shuffle",
+    "subgroup_size",
+    "subgroup_sum",
+    "synchronize",
+    "tan",
+    "tanh",
+    "thread_id",
+    "tile",
+    "trunc",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "unroll",
+    "vec2",
+    "vec3",
+    "vec4",
+    "vector",
+    "zeros",
+]  # fmt: skip
+
 if _typing.TYPE_CHECKING:
     from . import ops as ops
     from .pytorch import torch_op as torch_op
 else:
-    # `from fourfold import *` must not hide Python's own functions.
-    __all__ = [
-        *(name for name in _language.__all__ if name not in ("abs", "max", "min", "pow", "round")),
-        *"Array Const CompileError DeviceArray DeviceError Kernel RaceError asarray device devices".split(),  # noqa: SIM905
-        *("elementwise", "reduction", "scan"),
-        *"empty func grad kernel ops synchronize tile vector zeros".split(),  # noqa: SIM905
-        *("DeviceGroup", "autotune", "capture", "profile", "scalar"),
-    ]
 
     def __getattr__(name: str) -> object:
         if name == "ops":
             return _importlib.import_module(".ops", __name__)
         if name == "torch_op":
             return _importlib.import_module(".pytorch", __name__).torch_op
-        raise AttributeError(f"module 'fourfold' has no attribute '{name}'")
+        is_op = not name.startswith("_") and name in __getattr__("ops").__all__
+        hint = f"for arrays, use ff.ops.{name}" if is_op else _suggestions.equivalent(name)
+        raise AttributeError(f"module 'fourfold' has no attribute '{name}'{f'; {hint}' if hint else ''}")
 
 
 __version__ = "0.1.0"

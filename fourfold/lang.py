@@ -14,7 +14,7 @@ from .dsl.errors import CompileError as CompileError
 from .dsl.language import *  # noqa: F403
 from .dsl.types import Array as Array
 from .dsl.types import Const as Const
-from .dsl.types import vector as vector
+from .dsl.vectors import vector as vector
 from .runtime import copying as _copying  # noqa: F401  (it gives device arrays their copy)
 from .runtime import views as views
 from .runtime.array import DeviceArray as DeviceArray

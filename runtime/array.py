@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike, NDArray
 
-from ..dsl.types import Vector, as_type
+from ..dsl.types import as_type
+from ..dsl.vectors import Vector
 from .device import Device
 from .discovery import current_device
 from .discovery import device as find_device
@@ -78,6 +79,9 @@ class DeviceArray(Operators):
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
 
+    def __str__(self) -> str:
+        return str(self.numpy())
+
     def numpy(self) -> NDArray[Any]:
         """Wait for the device, and return a copy on the host."""
         refuse_in_capture("read an array")
@@ -102,7 +106,7 @@ class DeviceArray(Operators):
         return self.numpy().tolist()
 
     def __format__(self, form: str) -> str:
-        return format(self.item(), form) if form else repr(self)
+        return format(self.item(), form) if form else str(self)
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
@@ -353,6 +357,8 @@ def element_dtype(spelling: Any) -> np.dtype[Any]:
         return spelling
     if spelling is complex:
         return COMPLEX64
+    if isinstance(spelling, int):
+        raise TypeError(f"{spelling} is not a dtype; give a shape as one tuple, as in ff.zeros((4, 4))")
     scalar = as_type(spelling)
     dtype: np.dtype[Any] = scalar.dtype if scalar else np.dtype(spelling)
     if dtype not in DTYPE_NAMES:

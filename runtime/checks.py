@@ -25,7 +25,8 @@ def check_array(kernel: str, argument: ArrayArgument, value: Any) -> None:
     if dtype != TYPES[argument.element].dtype:
         wanted = TYPES[argument.element]
         raise TypeError(
-            f"{kernel}: '{name}' must hold {wanted} ({wanted.dtype}), not {TYPE_OF_DTYPE[dtype]} ({dtype})"
+            f"{kernel}: '{name}' must hold {wanted} ({wanted.dtype}), not {TYPE_OF_DTYPE[dtype]} ({dtype}); "
+            f"convert it, as with {_conversion(value, wanted.dtype)}"
         )
     shape = tuple(value.shape)
     if isinstance(value, np.ndarray) and value.dtype.names is not None:
@@ -35,11 +36,18 @@ def check_array(kernel: str, argument: ArrayArgument, value: Any) -> None:
         shape = (*shape, len(fields))
     if len(shape) < argument.rank or (len(shape) > argument.rank and not argument.any_rank):
         wanted_rank = f"{'at least ' * argument.any_rank}{argument.rank}"
-        raise TypeError(f"{kernel}: '{name}' must have rank {wanted_rank}, but its shape is {shape}")
+        raise TypeError(
+            f"{kernel}: '{name}' must have rank {wanted_rank}, but its shape is {shape}; "
+            "reshape it, or have the kernel give an index for each axis"
+        )
     if argument.fields and shape[-1] != len(argument.fields):
         raise TypeError(
             f"{kernel}: the last axis of '{name}' must hold {len(argument.fields)} fields, not {shape[-1]}"
         )
+
+
+def _conversion(array: Any, to: np.dtype[Any]) -> str:
+    return f".astype('{to}')" if hasattr(array, "astype") else f".to(torch.{to})"
 
 
 def scalar_values(kernel: str, arguments: Sequence[ScalarArgument], given: Sequence[Any]) -> list[Any]:
@@ -104,7 +112,8 @@ def launch_grid(signature: Signature, threads: Any, blocks: Any) -> Grid:
         raise TypeError(f"{name}: {given} must be an integer or a tuple of integers, not {value!r}") from None
     if len(grid) != signature.grid_rank or (in_whole_blocks and len(grid) != len(signature.block)):
         raise ValueError(
-            f"{name}: {given}={value!r} must have one extent for each of {signature.grid_rank} axes in use"
+            f"{name}: {given}={value!r} must have one extent for each axis that the kernel's ids use, "
+            f"which is {signature.grid_rank}"
         )
     if in_whole_blocks:
         grid = tuple(map(operator.mul, grid, signature.block))

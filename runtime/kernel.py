@@ -163,4 +163,6 @@ def kernel(
     """
     if function is None:
         return functools.partial(kernel, block=block, fast_math=fast_math)
+    if isinstance(function, int | tuple):
+        raise TypeError(f"give the block by name, as in @ff.kernel(block={function})")
     return Kernel._of_function(function, block, fast_math)

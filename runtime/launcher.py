@@ -13,7 +13,7 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 from .array import DeviceArray
 from .checks import check_array, extents_of, launch_grid, scalar_values
@@ -29,6 +29,7 @@ from .tensors import try_borrow
 if TYPE_CHECKING:
     from ..dsl.frontend.builder import Watch
 
+Extents = SupportsIndex | Sequence[SupportsIndex]
 _MAX_OVERLAPS = 64
 
 
@@ -87,12 +88,21 @@ class Launcher(abc.ABC):
 
     if TYPE_CHECKING:
 
-        def __call__(self, /, *args: Any, threads: Any = None, blocks: Any = None, **named: Any) -> None:
+        def __call__(
+            self, /, *args: Any, threads: Extents | None = None, blocks: Extents | None = None, **named: Any
+        ) -> None:
             """Launch, without waiting. Give `threads` for independent threads, or else `blocks`."""
 
     else:
         # A method that passed the arguments on would add a frame to every launch.
         __call__ = property(operator.attrgetter("_call"))
+        __iter__ = None
+
+        def __getitem__(self, grid: object) -> NoReturn:
+            name = self.__name__
+            raise TypeError(
+                f"{name}: launch it as {name}(..., threads=n) or {name}(..., blocks=n), with no []"
+            )
 
     def _other_call(
         self,

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from ...dsl import ir
 from ...dsl.build import TRUE, Names, bitcast, op
-from ...dsl.traverse import expand, statements
+from ...dsl.traverse import at_span, expand, statements
 from ...dsl.types import BOOL, F32
-from ..library.instantiate import at_span
 from ..spelling import spelling_of
 from ..targets import Target
 

@@ -17,12 +17,12 @@ from ...dsl.analysis.usage import LOOPS
 from ...dsl.build import bitcast, cast, literal, op
 from ...dsl.definitions import Func
 from ...dsl.frontend.values import ArrayRef
-from ...dsl.language import builtin
 from ...dsl.limits import MAX_SUBGROUP
-from ...dsl.traverse import contains, expand, map_blocks, substitute_block
+from ...dsl.maths import builtin
+from ...dsl.traverse import at_span, contains, expand, map_blocks, substitute_block
 from ...dsl.types import BOOL, I32, U32, U64, Type
 from ..library import collectives as library
-from ..library.instantiate import Library, at_span
+from ..library.instantiate import Library
 from ..targets import Target
 from .machine import NATIVE_WIDTH, THREAD
 from .predication import predicate_subgroups

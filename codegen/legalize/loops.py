@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...dsl import ir
-from ...dsl.analysis.usage import assignment_counts, can_speculate, variables_in
+from ...dsl.analysis.usage import assignment_counts, can_speculate, loaded_arrays, variables_in
 from ...dsl.analysis.values import Values
 from ...dsl.build import Names, cast, counted_loop, integer_of, literal, op
-from ...dsl.traverse import expand, map_bodies
+from ...dsl.traverse import expand, map_blocks, map_bodies
 from ..library.arithmetic import range_length
 from ..library.instantiate import Library
 
@@ -42,7 +42,28 @@ def expand_clears(kernel: ir.Kernel) -> ir.Kernel:
             stmt = replace(stmt, unroll=False)
         return (stmt,)
 
-    return replace(kernel, body=expand(kernel.body, rule))
+    def without_needless(block: ir.Block) -> ir.Block:
+        return tuple(
+            map_blocks(stmt, without_needless)
+            for position, stmt in enumerate(block)
+            if not (isinstance(stmt, ir.Clear) and _fills(block[position + 1 :], arrays[stmt.array]))
+        )
+
+    return replace(kernel, body=expand(without_needless(kernel.body), rule))
+
+
+def _fills(block: ir.Block, array: ir.ArrayDecl) -> bool:
+    """Whether a block starts by writing all of an array, as that of a tuple with a run-time index does."""
+    written, length = set(), math.prod(extent or 0 for extent in array.shape)
+    for stmt in block:
+        if not isinstance(stmt, ir.Assign | ir.Store) or array.name in loaded_arrays((stmt,)):
+            break
+        if isinstance(stmt, ir.Store) and stmt.array == array.name and len(stmt.indices) == 1:
+            if (index := integer_of(stmt.indices[0])) is not None and 0 <= index < length:
+                written.add(index)
+            if len(written) == length:
+                return True
+    return False
 
 
 def as_counted(

@@ -14,10 +14,18 @@ from ...dsl.build import Names, cast, literal, negate, op
 from ...dsl.definitions import Func
 from ...dsl.errors import NOWHERE
 from ...dsl.passes.simplify import simplify_body
-from ...dsl.traverse import ExprMap, children, rewrite_block, statements, substitute_block, with_children
+from ...dsl.traverse import (
+    ExprMap,
+    at_span,
+    children,
+    rewrite_block,
+    statements,
+    substitute_block,
+    with_children,
+)
 from ...dsl.types import BOOL, F32, U32, Type
 from ..library import arithmetic
-from ..library.instantiate import Library, at_span
+from ..library.instantiate import Library
 from ..spelling import spelling_of_op
 from ..targets import Target
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from ...dsl import language as ff
 from ...dsl.definitions import func
-from ...dsl.language import builtin, i32, u32
+from ...dsl.language import i32, u32
+from ...dsl.maths import builtin
 from ...dsl.types import Const
 
 quot, rem, shl_in_range, shr_in_range = map(builtin, ("quot", "rem", "shl_in_range", "shr_in_range"))

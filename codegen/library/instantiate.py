@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...dsl import ir
 from ...dsl.analysis.usage import assignment_counts
 from ...dsl.build import Names
 from ...dsl.definitions import Func
-from ...dsl.errors import NOWHERE, Span
+from ...dsl.errors import NOWHERE
 from ...dsl.frontend import arrays, calls
 from ...dsl.frontend.builder import ArrayState, Builder
 from ...dsl.frontend.coercion import to_expr
 from ...dsl.frontend.kernel import adopt
 from ...dsl.frontend.values import ArrayRef, Group, GroupType, Scalar, Static, Value, leaves
-from ...dsl.traverse import expand, substitute, substitute_block
+from ...dsl.traverse import at_span, substitute, substitute_block
 from ...dsl.types import Type
-
-
-def at_span(block: ir.Block, span: Span) -> ir.Block:
-    """Library code points at the user's line that called for it, or nowhere."""
-    return expand(block, lambda stmt: (replace(stmt, span=span),))
 
 
 def _as_value(argument: object) -> Value:

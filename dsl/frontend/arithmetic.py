@@ -11,7 +11,8 @@ import numpy as np
 
 from .. import ir, ops
 from ..build import all_of, cast, literal, op
-from ..types import BOOL, F32, F64, I32, Type, Vector
+from ..types import BOOL, F32, F64, I32, Type
+from ..vectors import Vector
 from .builder import Builder
 from .coercion import coerce, common_type, is_choice, is_provisional, is_weak, natural_type, to_expr
 from .values import Group, Scalar, Static, Value, constant_of, describe, number_of
@@ -86,8 +87,9 @@ def _operand_type(builder: Builder, info: ops.OpInfo, shared: Type) -> Type:
         return F64 if shared.size == 8 else F32
     if shared is BOOL:
         return I32
+    hint = "cast with i32(...), or take the bits with ff.bitcast"
     raise builder.error(
-        f"this needs integers, not {shared}", "cast with i32(...), or take the bits with ff.bitcast"
+        f"this needs integers, not {shared}", hint + "; a power is `**`" * (info.name == "bitxor")
     )
 
 

@@ -9,10 +9,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import ir, language, ops
+import numpy as np
+
+from .. import ir, language, maths, ops, suggestions
 from ..build import negate
 from ..definitions import Func, grad
-from ..types import F32, F64, Type, Vector, as_type, is_struct, vector
+from ..types import F32, F64, Type, as_type, is_struct
+from ..vectors import Vector, vector
 from . import arrays, derivatives, expressions, functions, intrinsics
 from .arithmetic import MAX_CHAIN, apply, conjunction, round_to_integer
 from .builder import Builder
@@ -134,6 +137,12 @@ def _uncallable(builder: Builder, callee: Static) -> Exception:
         hint = "loop over a range, and index with its counter"
     elif isinstance(target, language.Intrinsic):
         hint = "give a function of two values that is decorated with @ff.func"
+    elif (module := str(getattr(target, "__module__", ""))).startswith("fourfold.kernels_src"):
+        hint = "an op takes whole arrays, so call it outside the kernel and pass the result in"
+    elif hasattr(target, "specialize"):
+        hint = "only the host launches kernels; put the code that they share in an @ff.func"
+    elif isinstance(target, np.ufunc) or module.partition(".")[0] in ("numpy", "torch"):
+        hint = _instead_of_array_function(str(getattr(target, "__name__", ""))) or hint
     elif inspect.isfunction(getattr(target, "__wrapped__", target)):
         hint = "decorate it with @ff.func, or call it outside the kernel and use the result"
     return builder.error(
@@ -141,8 +150,15 @@ def _uncallable(builder: Builder, callee: Static) -> Exception:
     )
 
 
+def _instead_of_array_function(name: str) -> str:
+    if name in ("zeros", "empty", "ones", "array"):
+        return "use a tuple, or ff.local(type, n) for an array"
+    ours = name.replace("arc", "a")
+    return f"use ff.{ours}" if ours in maths.__all__ else suggestions.equivalent(name)
+
+
 def _handler_for(target: Any) -> Callable[..., Value] | None:
-    if isinstance(target, language.Builtin):
+    if isinstance(target, maths.Builtin):
         return functools.partial(_operation, target.info.name)
     if isinstance(target, GroupType) or (isinstance(target, type) and issubclass(target, Vector)):
         return functools.partial(_construct, target)

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from .. import ir
 from ..build import cast, literal, op
-from ..types import BOOL, F32, F64, I32, I64, TYPES, U32, U64, Type, Vector, as_type, is_struct
+from ..language import Intrinsic
+from ..types import BOOL, F32, F64, I32, I64, TYPES, U32, U64, Type, as_type, is_struct
+from ..vectors import Vector
 from .builder import Builder
 from .values import Group, GroupType, Scalar, Static, Value, ValueType, describe, describe_type, number_of
 
@@ -41,6 +43,8 @@ def natural_type(builder: Builder, value: Value) -> Type:
 def _not_a_number_hint(value: Value) -> str:
     if isinstance(value, Static) and hasattr(value.value, "__len__") and not isinstance(value.value, str):
         return "pass arrays as arguments; a table of constants can be a tuple"
+    if isinstance(value, Static) and isinstance(value.value, Intrinsic):
+        return f"call it: ff.{value.value.name}()"
     return "" if isinstance(value, Static) else "take one element of it"
 
 
@@ -167,6 +171,11 @@ def for_store(builder: Builder, value: Value, element: Type) -> ir.Expr:
     """A number as it is handed to a store, which wraps any integer into a narrow one."""
     if element.is_narrow and element.is_integer and natural_type(builder, value).is_integer:
         return explicit_cast(builder, value, I32).expr
+    if element.is_narrow and element.is_integer and natural_type(builder, value).is_float:
+        # A cast to the computed type would wrap at the store, where one to the element's saturates.
+        raise builder.error(
+            f"{describe(value)} does not convert to {element} by itself", f"cast it: {element}(...)"
+        )
     return coerce(builder, value, element.computed)
 
 
@@ -243,10 +252,13 @@ def resolve_type(builder: Builder, spelling: Any, variables: Mapping[str, ValueT
         return GroupType(
             tuple, tuple(resolve_type(builder, item, variables) for item in typing.get_args(spelling))
         )
-    raise builder.error(
-        f"{describe(Static(spelling))} is not a type that a kernel can hold",
-        "use f32, i32 and the like, or a vector, tuple or NamedTuple of those; anything else can be a Const",
+    hint = (
+        "use f32, i32 and the like, or a vector, tuple or NamedTuple of those; anything else can be a Const"
     )
+    origin = typing.get_origin(spelling) or spelling
+    if origin is list or hasattr(origin, "__dlpack__"):
+        hint = "annotate any kind of array with its element, as in Array[f32]"
+    raise builder.error(f"{describe(Static(spelling))} is not a type that a kernel can hold", hint)
 
 
 def field_annotations(builder: Builder, struct: Any) -> list[Any]:

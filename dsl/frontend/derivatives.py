@@ -15,7 +15,8 @@ from ..autodiff.rules import DETACHED, WITH_SLOPE
 from ..build import Names, literal
 from ..definitions import Func, Gradient, grad
 from ..errors import CompileError
-from ..types import F32, F64, Type, Vector, vector
+from ..types import F32, F64, Type
+from ..vectors import Vector, vector
 from . import functions
 from .builder import Builder
 from .coercion import coerce, is_weak, natural_type, to_expr

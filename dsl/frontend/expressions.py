@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .. import ir
+from .. import ir, language, suggestions
 from ..analysis.usage import can_speculate
 from ..build import negate, op
-from ..types import BOOL, Vector
+from ..types import BOOL
+from ..vectors import Vector
 from . import arrays, calls, tiles
 from .arithmetic import MAX_CHAIN, apply, conjunction
 from .builder import Builder
@@ -125,7 +126,10 @@ def unpack(builder: Builder, value: Value, count: int | None) -> tuple[Value, ..
     if isinstance(value, ShapeOf):
         value = arrays.whole_shape(builder, value.array, count)
     if not isinstance(value, Group) or count not in (None, len(value.items)):
-        raise builder.error(f"can't unpack {describe(value)}" + (f" into {count} names" if count else ""))
+        hint = "loop over its indices" if isinstance(value, ArrayRef) else _axis_hint(value)
+        raise builder.error(
+            f"can't unpack {describe(value)}" + (f" into {count} names" if count else ""), hint
+        )
     return value.items
 
 
@@ -312,7 +316,31 @@ def _attribute(scope: Scope, owner: Value, name: str) -> Value:
         value = read() if fixed else scope.watch((id(owner.value), "." + name), read)
         if value is not MISSING:
             return from_python(value)
-    raise builder.error(f"{describe(owner)} has no attribute '{name}' in a kernel")
+    raise builder.error(
+        f"{describe(owner)} has no attribute '{name}' in a kernel", _attribute_hint(owner, name)
+    )
+
+
+def _attribute_hint(owner: Value, name: str) -> str:
+    if isinstance(owner, ArrayRef):
+        return "it has shape, size and dtype; compute anything else from its elements"
+    if isinstance(owner, Group) and owner.kind is Vector and name in language.__all__:
+        return f"write ff.{name}(v)"
+    if isinstance(owner, Group) and owner.kind is not tuple:
+        if callable(getattr(owner.kind, name, None)):
+            return "a kernel can't call methods, so make it an @ff.func that takes the value"
+        return f"it has {', '.join(owner.field_names)}"
+    if isinstance(owner, Static):
+        is_ours = getattr(owner.value, "__name__", None) == "fourfold"
+        return (suggestions.equivalent(name) if is_ours else "") or suggestions.closest(
+            name, dir(owner.value)
+        )
+    return _axis_hint(owner)
+
+
+def _axis_hint(value: Value) -> str:
+    is_id = isinstance(value, Scalar) and isinstance(value.expr, ir.Query)
+    return "ask for one axis at a time, as in ff.global_id(0), ff.global_id(1)" if is_id else ""
 
 
 def component_index(builder: Builder, group: Group, index: Value) -> int:

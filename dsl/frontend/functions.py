@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from .. import ir
 from ..analysis.usage import exits_of, falls_through
 from ..analysis.webs import rename_webs
 from ..definitions import Parameter, Source
-from ..errors import CompileError
+from ..errors import NOWHERE, CompileError
 from ..inlining import inline_call, remove_returns
 from ..limits import MAX_CALL_DEPTH
-from ..traverse import expand, expressions, statements
+from ..traverse import at_span, expand, expressions, statements
 from ..types import Type, as_type
+from ..vectors import Vector
 from . import calls
 from . import statements as python_statements
 from .builder import Builder
@@ -29,7 +30,7 @@ from .coercion import (
     to_expr,
     type_of,
 )
-from .scope import RESULT, Scope
+from .scope import RESULT, Scope, is_builtin
 from .values import (
     NONE,
     ArrayRef,
@@ -266,7 +267,12 @@ def call(builder: Builder, source: Source, given: Mapping[str, Value]) -> Value:
             builder.extend(ir.Assign(param, expr, span=builder.span) for param, expr in passed.items())
             builder.extend(remove_returns(body.statements, builder.names))
             return body.result
-        builder.instances[key] = _as_function(builder, source.function.__name__, tuple(passed), body)
+        made = _as_function(builder, source.function.__name__, tuple(passed), body)
+        if is_builtin(source):
+            # It serves every call, so it belongs to the line of none.
+            made = replace(made, body=at_span(made.body, NOWHERE), span=NOWHERE)
+            builder.functions[made.name] = made
+        builder.instances[key] = made
     function = builder.instances[key]
     return Scalar(ir.Call(function.name, tuple(passed.values()), function.results[0]))
 
@@ -278,6 +284,11 @@ def _compile_callee(
     try:
         return compile_body(builder, source, arguments, types)
     except CompileError as error:
+        kinds = [value.kind for value in arguments.values() if isinstance(value, Group)]
+        if is_builtin(source) and Vector not in kinds:
+            given = " and ".join(map(describe, arguments.values()))
+            message = f"ff.{source.function.__name__} can't take {given}"
+            raise CompileError(message, call_site, "it takes vectors, such as ff.vec3(x, y, z)") from None
         if error.span != call_site and call_site.line:
             error.callers.append(f"in {source.function.__name__}(), called at {call_site}")
         raise

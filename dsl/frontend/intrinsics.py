@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from .. import ir, language
+from .. import ir, maths
 from ..build import bitcast, cast, op
 from ..errors import error_class
 from ..limits import MAX_RANK
@@ -116,7 +116,7 @@ def _reduce_each(scope: str, name: str, builder: Builder, value: Value) -> Value
 
 def _fold(name: str, builder: Builder, value: Value, func: Value) -> Value:
     if name == "scan" and is_none(func):
-        add = Static(language.builtin("add"))
+        add = Static(maths.builtin("add"))
         return map_leaves(
             value, lambda leaf: _fold(name, builder, Scalar(_countable(to_expr(builder, leaf))), add)
         )

@@ -92,6 +92,10 @@ def _argument(
     builder.span = parameter.span
     if parameter.kind == "const":
         return functions.as_constant(builder, parameter, from_python(constants[parameter.name]))
+    if parameter.annotation is None and parameter.kind == "array":
+        raise builder.error(
+            f"the array '{parameter.name}' needs an element type", f"write {parameter.name}: Array[f32]"
+        )
     if parameter.annotation is None:
         hint = f"write {parameter.name}: Array[f32], {parameter.name}: f32 or {parameter.name}: Const[int]"
         raise builder.error(f"the argument '{parameter.name}' needs a type", hint)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .. import ir
+from .. import ir, language, maths, suggestions
 from ..definitions import Source
 from ..types import BOOL, F32
 from .builder import Builder, FunctionFacts, SlotFacts
@@ -74,7 +74,8 @@ class Scope:
     _objects: dict[str, Value] = field(default_factory=dict)
 
     def at(self, node: ast.expr | ast.stmt) -> None:
-        self.builder.span = self.source.span(node)
+        if not is_builtin(self.source):
+            self.builder.span = self.source.span(node)
 
     def has_variable(self, name: str) -> bool:
         return name in self._variables
@@ -114,8 +115,16 @@ class Scope:
         if isinstance(value, TypeVar) and value.__name__ in self.type_variables:
             return Static(spelling_of(self.type_variables[value.__name__]))
         if value is MISSING:
-            raise self.builder.error(f"'{name}' is not defined", "check the spelling, or import it")
+            raise self.builder.error(f"'{name}' is not defined", self._hint_for(name))
         return from_python(value)
+
+    def _hint_for(self, name: str) -> str:
+        if name in language.__all__:
+            return f"write ff.{name}, or import it from fourfold"
+        function = self.source.function
+        known = *function.__code__.co_varnames, *function.__globals__, *vars(builtins)
+        hint = suggestions.equivalent(name) or suggestions.closest(name, known)
+        return hint or "check the spelling, or import it"
 
     def watch(self, key: Hashable, read: Callable[[], Any]) -> Any:
         """Read something from outside the kernel, so that the next launch notices a change to it."""
@@ -219,6 +228,11 @@ def _cell_contents(cell: Any) -> object:
         return cell.cell_contents
     except ValueError:
         return MISSING
+
+
+def is_builtin(source: Source) -> bool:
+    """Whether this is `ff.length` or the like. Errors and shaders then point at the call, not at our file."""
+    return source.function.__module__ == maths.__name__
 
 
 def is_fixed_module(name: str | None) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from .. import ir, language, tile
 from ..build import FALSE, TRUE, integer_of, negate, op
 from ..limits import MAX_EXPANSION
-from ..types import BOOL, I32, Type, Vector
+from ..types import BOOL, I32, Type
+from ..vectors import Vector
 from . import arrays, expressions, functions, tiles
 from .coercion import coerce, common_type, natural_type, resolve_type
 from .scope import RESULT, Scope
@@ -112,7 +113,8 @@ def _assign(scope: Scope, target: ast.expr, value: Value, keep_constant: bool = 
     elif isinstance(target, ast.Tuple | ast.List):
         if any(isinstance(part, ast.Starred) for part in target.elts):
             raise scope.builder.error("`*` in a target is not supported in a kernel", "name each item")
-        items = expressions.unpack(scope.builder, scope.builder.snapshot(value), len(target.elts))
+        value = scope.builder.snapshot(value) if isinstance(value, Group) else value
+        items = expressions.unpack(scope.builder, value, len(target.elts))
         for part, item in zip(target.elts, items, strict=True):
             _assign(scope, part, item, keep_constant)
     else:

@@ -12,7 +12,8 @@ from .. import ir
 from ..build import literal
 from ..errors import CompileError
 from ..limits import MAX_EXPANSION
-from ..types import BOOL, TYPE_OF_DTYPE, Type, Vector, is_struct, vector
+from ..types import BOOL, TYPE_OF_DTYPE, Type, is_struct
+from ..vectors import Vector, vector
 
 
 @dataclass(frozen=True)

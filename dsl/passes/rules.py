@@ -40,9 +40,9 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 @_rule(*_RIGHT_IDENTITY)
 def drop_identity(node: ir.Op, values: Values) -> ir.Expr | None:
-    """x + 0 is x, for integers; x * 1 is x for floats too."""
+    """x + 0 is x, for integers; x - 0 and x * 1 are x for floats too, even for -0.0."""
     left, right = node.args
-    if node.type is BOOL or (node.type.is_float and node.op != "mul"):
+    if node.type is BOOL or (node.type.is_float and node.op not in ("sub", "mul")):
         return None
     identity = literal(_RIGHT_IDENTITY[node.op], node.type)
     if right == identity:

@@ -111,8 +111,11 @@ def _by_position(function: Callable[..., Any], signature: inspect.Signature) -> 
 
 def _by_name(op: str, what: str, function: Any, known: Sequence[str]) -> Callable[[Mapping[str, Any]], Any]:
     """A user's function, which names the arguments that it needs."""
-    if not callable(function):
-        raise TypeError(f"{op}: {what} must be a function of the kernel's arguments, not {function!r}")
+    if not callable(function) or inspect.isbuiltin(function):
+        raise TypeError(
+            f"{op}: {what} must be a function of the kernel's arguments, such as a lambda that names them, "
+            f"not {function!r}"
+        )
     names = list(inspect.signature(function).parameters)
     if unknown := [name for name in names if name not in known]:
         raise TypeError(f"{op}: {what} asks for '{unknown[0]}', but can have only {', '.join(known)}")
@@ -134,6 +137,11 @@ class _KernelOp:
             for p in kernel._free_parameters()
             if p.name not in outputs
         ]
+        if not isinstance(outputs, Mapping):
+            example = '{"out": lambda x: torch.empty_like(x)}'
+            raise TypeError(
+                f"{self.name}: outputs= maps each name to a function that makes it, as in {example}"
+            )
         if wrong := [name for name in (*outputs, *mutated) if self.kinds.get(name) != "array"]:
             raise TypeError(f"{self.name} has no array called '{wrong[0]}'")
         if len(launch) != 1 or not (outputs or mutated):
@@ -148,7 +156,11 @@ class _KernelOp:
 
     def _bind(self, values: Sequence[Any]) -> dict[str, Any]:
         arguments = dict(zip(self.given, values, strict=True))
-        return arguments | {name: make(arguments) for name, make in self.outputs.items()}
+        made = {name: make(arguments) for name, make in self.outputs.items()}
+        for name, output in made.items():
+            if not torch.is_tensor(output):
+                raise TypeError(f"{self.name}: outputs['{name}'] must return a new tensor, not {output!r}")
+        return arguments | made
 
     def _grid(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: extents(arguments) for name, extents in self.launch.items()}

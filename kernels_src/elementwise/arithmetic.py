@@ -12,6 +12,7 @@ from fourfold.lang import Loop, Ufunc, f32, i32, i64, u32, u64
 
 from . import complex_maths
 from .promotion import Choose, Kinds, Wide, f32_kernels, is_integer, like
+from .signatures import Binary, Ternary
 from .unary import wrapping_negated
 
 __all__ = [
@@ -121,7 +122,7 @@ def inverted(x: Any) -> Any:
     return (not x) if type(x) is bool else ~x
 
 
-def _binary(name: str, choose: Choose, doc: str) -> Ufunc:
+def _binary(name: str, choose: Choose, doc: str) -> Binary:
     return Ufunc(name, "a b", choose, doc)
 
 
@@ -144,10 +145,10 @@ multiply = _binary("multiply", like(np.multiply, times, complex=complex_maths.pr
 divide = _binary("divide", like(np.divide, over, complex=complex_maths.quotient), "a / b")
 maximum = _binary("maximum", like(np.maximum, ff.max), "The greater; NaN if either is NaN.")
 minimum = _binary("minimum", like(np.minimum, ff.min), "The lesser; NaN if either is NaN.")
-arctan2 = Ufunc("arctan2", "y x", like(np.arctan2, ff.atan2), "The angle of the point (x, y).")
-fma = Ufunc("fma", "a b c", _multiply_add, "a * b + c, rounded once where the device can.")
-affine = Ufunc("affine", "x scale shift", _multiply_add, "x * scale + shift")
-add_mul = Ufunc(
+arctan2: Binary = Ufunc("arctan2", "y x", like(np.arctan2, ff.atan2), "The angle of the point (x, y).")
+fma: Ternary = Ufunc("fma", "a b c", _multiply_add, "a * b + c, rounded once where the device can.")
+affine: Ternary = Ufunc("affine", "x scale shift", _multiply_add, "x * scale + shift")
+add_mul: Ternary = Ufunc(
     "add_mul", "a b c", like(None, sum_times, complex=complex_maths.sum_times, wraps=True), "(a + b) * c"
 )
 _power = _binary("power", _choose_power, "a to the power of b.")

@@ -12,6 +12,7 @@ from fourfold.lang import Loop, Ufunc, f16, f32, i32
 
 from . import complex_maths
 from .promotion import BOOL, COMPLEX, F32, Choose, Kinds, Wide, check_present, is_complex, like
+from .signatures import Binary, Unary
 from .unary import same
 
 __all__ = ["angle", "astype", "complex", "conj", "imag", "real"]
@@ -56,13 +57,13 @@ def _cast_to(dtype: np.dtype[Any]) -> Ufunc:
     return Ufunc("astype", "x", choose, f"x as {dtype}.")
 
 
-conj = Ufunc("conj", "z", like(None, same, complex=complex_maths.conjugate), "The complex conjugate.")
-real = Ufunc("real", "z", _part(complex_maths.real_part, like(None, same)), "The real part.")
-imag = Ufunc("imag", "z", _part(complex_maths.imaginary_part, like(None, zero)), "The imaginary part.")
-angle = Ufunc(
+conj: Unary = Ufunc("conj", "z", like(None, same, complex=complex_maths.conjugate), "The complex conjugate.")
+real: Unary = Ufunc("real", "z", _part(complex_maths.real_part, like(None, same)), "The real part.")
+imag: Unary = Ufunc("imag", "z", _part(complex_maths.imaginary_part, like(None, zero)), "The imaginary part.")
+angle: Unary = Ufunc(
     "angle", "z", _part(complex_maths.phase, like(np.sqrt, real_angle)), "The angle, from -pi to pi."
 )
-complex = Ufunc("complex", "real imag", _complex_loop, "real + imag * 1j")
+complex: Binary = Ufunc("complex", "real imag", _complex_loop, "real + imag * 1j")
 
 
 def astype(x: Any, dtype: Any, *, out: Any = None) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from .promotion import (
     loop_types,
     numpy_types,
 )
+from .signatures import Binary, Comparison, Ternary, Unary
 
 __all__ = [
     "clip", "equal", "greater", "greater_equal", "less", "less_equal", "logical_and", "logical_not",
@@ -109,7 +109,7 @@ def _comparison_loop(function: Any, kinds: Kinds, wide: Wide) -> Loop:
     return Loop(function, _compared_types(kinds, wide), BOOL)
 
 
-def _comparison(name: str, function: Any, doc: str) -> tuple[Callable[..., Any], ff.Kernel]:
+def _comparison(name: str, function: Any, doc: str) -> tuple[Comparison, ff.Kernel]:
     op = Ufunc(name, "a b", functools.partial(_comparison_loop, function), doc)
 
     def compare(a: Any, b: Any, /, *, out: Any = None) -> Any:
@@ -161,11 +161,13 @@ less, less_f32 = _comparison("less", is_less, "a < b")
 less_equal, less_equal_f32 = _comparison("less_equal", is_at_most, "a <= b")
 greater, greater_f32 = _comparison("greater", is_greater, "a > b")
 greater_equal, greater_equal_f32 = _comparison("greater_equal", is_at_least, "a >= b")
-logical_and = _logical("logical_and", "a b", bits_of_both, "a and b")
-logical_or = _logical("logical_or", "a b", bits_of_either, "a or b")
-logical_xor = _logical("logical_xor", "a b", bits_that_differ, "a or b but not both")
-logical_not = _logical("logical_not", "x", inverted, "not x")
-where = Ufunc("where", "condition x y", _where_loop, "x where the condition is not 0, and y elsewhere.")
+logical_and: Binary = _logical("logical_and", "a b", bits_of_both, "a and b")
+logical_or: Binary = _logical("logical_or", "a b", bits_of_either, "a or b")
+logical_xor: Binary = _logical("logical_xor", "a b", bits_that_differ, "a or b but not both")
+logical_not: Unary = _logical("logical_not", "x", inverted, "not x")
+where: Ternary = Ufunc(
+    "where", "condition x y", _where_loop, "x where the condition is not 0, and y elsewhere."
+)
 _clip = Ufunc("clip", "x low high", _clip_loop, "min(max(x, low), high)")
 
 

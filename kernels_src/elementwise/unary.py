@@ -14,6 +14,7 @@ from fourfold.lang import Loop, Ufunc, f32, f64, i32, i64
 from ..arguments import integer
 from . import complex_maths
 from .promotion import BOOL, F32, Choose, Kinds, Wide, f32_kernels, is_integer, like
+from .signatures import Unary
 
 __all__ = [
     "abs", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "cbrt", "ceil", "cos", "cosh",
@@ -82,15 +83,15 @@ def _in_decimals(rounding: Callable[[Any], Any]) -> Any:
     return round_scaled
 
 
-def _unary(name: str, choose: Choose, doc: str) -> Ufunc:
+def _unary(name: str, choose: Choose, doc: str) -> Unary:
     return Ufunc(name, "x", choose, doc)
 
 
-def _on_floats(name: str, function: Any, doc: str, complex: Any = None) -> Ufunc:
+def _on_floats(name: str, function: Any, doc: str, complex: Any = None) -> Unary:
     return _unary(name, like(np.sqrt, function, complex=complex), doc)
 
 
-def _to_whole(name: str, function: Any, doc: str) -> Ufunc:
+def _to_whole(name: str, function: Any, doc: str) -> Unary:
     return _unary(name, like(None, function, integer=same), doc)
 
 
@@ -133,7 +134,7 @@ isinf = _unary(
 )
 _round_even = _to_whole("round", ff.round, "The nearest whole number; a tie goes to the even one.")
 _round_away = _to_whole("round", round_away, "The nearest whole number; a tie goes away from 0.")
-_ROUNDINGS: dict[str, tuple[Ufunc, Any]] = {
+_ROUNDINGS: dict[str, tuple[Unary, Any]] = {
     "even": (_round_even, ff.round),
     "away": (_round_away, round_away),
 }

@@ -16,7 +16,7 @@ from ..reductions.totals import add
 from .checks import LinAlgError, as_stack, check_matrices
 from .spectra import decompose, singular_values
 
-T = TypeVar("T")
+T = TypeVar("T", bound=float)
 
 
 @ff.kernel

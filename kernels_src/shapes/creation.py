@@ -19,7 +19,7 @@ from .layouts import WORDS, Halves
 __all__ = ["arange", "eye", "full", "linspace"]
 
 T = TypeVar("T")
-Real = TypeVar("Real")
+Real = TypeVar("Real", bound=float)
 
 
 @ff.kernel

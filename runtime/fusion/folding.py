@@ -10,7 +10,8 @@ from typing import Any
 from ...dsl.definitions import Func, Parameter, func
 from ...dsl.errors import NOWHERE, CompileError
 from ...dsl.frontend.values import Group, Value, describe, structure_of, with_leaves
-from ...dsl.types import I32, Type, Vector, is_struct, vector
+from ...dsl.types import I32, Type, is_struct
+from ...dsl.vectors import Vector, vector
 from ..kernel import Kernel
 from .binding import Argument, Probe, call_text, paths_of, stored_types
 from .writer import Writer

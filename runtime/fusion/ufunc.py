@@ -16,7 +16,8 @@ import numpy as np
 
 from ...dsl.definitions import Parameter
 from ...dsl.errors import Span
-from ...dsl.types import BOOL, F32, TYPE_OF_DTYPE, vector
+from ...dsl.types import BOOL, F32, TYPE_OF_DTYPE
+from ...dsl.vectors import vector
 from ..array import DeviceArray, element_dtype
 from ..device import Device
 from ..interop import check_writable, held_dtype, host_array

@@ -207,7 +207,7 @@ def test_a_kernel_with_no_source_says_what_to_do(device):
 
 def test_only_a_plain_function_can_be_decorated():
     for decorator in (ff.func, ff.kernel):
-        for thing in (lambda x: x, print, 256):
+        for thing in (lambda x: x, print, "k"):
             with pytest.raises(TypeError, match="expected a function defined with `def`"):
                 decorator(thing)
 
