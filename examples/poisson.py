@@ -17,6 +17,7 @@ import scipy.sparse as sp
 from PIL import Image
 
 import fourfold as ff
+from fourfold import f32
 from fourfold.ops import sparse
 
 TOLERANCE = 1e-6
@@ -45,7 +46,8 @@ def charges(side: int) -> np.ndarray:
     """f on the grid: two positive charges and a negative one."""
     y, x = np.indices((side, side)) / (side + 1) + 1 / (side + 1)
     spots = (0.3, 0.3, 1.0), (0.7, 0.45, -1.2), (0.4, 0.75, 0.6)
-    return sum(charge * np.exp(-200 * ((x - at_x) ** 2 + (y - at_y) ** 2)) for at_x, at_y, charge in spots)
+    bumps = [charge * np.exp(-200 * ((x - at_x) ** 2 + (y - at_y) ** 2)) for at_x, at_y, charge in spots]
+    return np.array(sum(bumps))
 
 
 class Multigrid:
@@ -61,7 +63,9 @@ class Multigrid:
             self.coarser = Multigrid(sparse.spgemm(self.gather, sparse.spgemm(a, self.spread)), side // 2)
 
     def smooth(self, r: ff.DeviceArray) -> ff.DeviceArray:
-        return sparse.spsolve_triangular(self.upper, sparse.spsolve_triangular(self.lower, r), lower=False)
+        halfway = sparse.spsolve_triangular(self.lower, r)
+        z: ff.DeviceArray = sparse.spsolve_triangular(self.upper, halfway, lower=False)
+        return z
 
     def __call__(self, r: ff.DeviceArray) -> ff.DeviceArray:
         z = self.smooth(r)
@@ -73,12 +77,12 @@ class Multigrid:
 
 
 @ff.func
-def add(a, b):
+def add(a: f32, b: f32) -> f32:
     return a + b
 
 
 @ff.func
-def multiply(a, b):
+def multiply(a: f32, b: f32) -> f32:
     return a * b
 
 
@@ -86,16 +90,18 @@ dot = ff.reduction(add, map=multiply, commutative=True)
 
 
 @ff.elementwise
-def step(x, r, p, ap, rz, pap):
+def step(x: f32, r: f32, p: f32, ap: f32, rz: f32, pap: f32) -> tuple[f32, f32]:
     return x + rz / pap * p, r - rz / pap * ap
 
 
 @ff.elementwise
-def turn(p, z, rz, last_rz):
+def turn(p: f32, z: f32, rz: f32, last_rz: f32) -> f32:
     return z + rz / last_rz * p
 
 
-def conjugate_gradients(a: sparse.csr_array, b: ff.DeviceArray, precondition: Multigrid) -> tuple:
+def conjugate_gradients(
+    a: sparse.csr_array, b: ff.DeviceArray, precondition: Multigrid
+) -> tuple[ff.DeviceArray, int]:
     """The solution and the number of iterations. The host reads one number in each."""
     x, r, goal = ff.zeros(b.shape, b.dtype), b.copy(), TOLERANCE * math.sqrt(dot(b, b).item())
     p = precondition(r)
@@ -114,7 +120,7 @@ def conjugate_gradients(a: sparse.csr_array, b: ff.DeviceArray, precondition: Mu
 def solve_with_scipy(b: np.ndarray) -> np.ndarray:
     """The same equations in f64. Sines are the stencil's eigenvectors, so their transform solves them."""
     line = 4 * np.sin(np.arange(1, len(b) + 1) * np.pi / (2 * len(b) + 2)) ** 2
-    return scipy.fft.idstn(scipy.fft.dstn(b, type=1) / np.add.outer(line, line), type=1)
+    return np.asarray(scipy.fft.idstn(scipy.fft.dstn(b, type=1) / np.add.outer(line, line), type=1))
 
 
 def plot(u: np.ndarray, path: str) -> None:
@@ -134,9 +140,9 @@ def main(arguments: list[str] | None = None) -> np.ndarray:
     if (side := options.side) < 2:
         parser.error("--side must be at least 2")
     order, b = numbering(side), charges(side) / (side + 1) ** 2
-    a = sparse.csr_array(laplacian(side), dtype=ff.f32)
-    x, iterations = conjugate_gradients(a, ff.asarray(b.ravel()[order], ff.f32), Multigrid(a, side))
-    u = np.empty_like(b)
+    a = sparse.csr_array(laplacian(side), dtype=f32)
+    x, iterations = conjugate_gradients(a, ff.asarray(b.ravel()[order], f32), Multigrid(a, side))
+    u = np.empty(b.shape)
     u.flat[order] = x.numpy()
     expected = solve_with_scipy(b)
     error = abs(u - expected).max() / abs(expected).max()

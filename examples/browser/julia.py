@@ -5,7 +5,7 @@ from fourfold import Array, f32, i32, u8
 
 
 @ff.kernel
-def julia(image: Array[u8], c: tuple[f32, f32], steps: i32 = 64):
+def julia(image: Array[u8], c: tuple[f32, f32], steps: i32 = 64) -> None:
     """Draw the Julia set of z -> z * z + c as RGBA pixels."""
     row, col = ff.global_id(0), ff.global_id(1)
     scale = 2.4 / image.shape[0]

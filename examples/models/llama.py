@@ -39,8 +39,8 @@ def weight_at(weights: Any, row: i32, run: i32, K: Const[int]) -> f32:
     if weights.dtype is ff.u16:
         block = run // 4 * 9
         code = weights[row, block + 1 + run % 2 * 4 + K // 2] >> run % 4 // 2 * 4 + K % 2 * 8 & 15
-        return ff.bitcast(weights[row, block], ff.f16) * (code - 8)
-    return weights[row, run * RUN + K]
+        return f32(ff.bitcast(weights[row, block], ff.f16) * (code - 8))
+    return f32(weights[row, run * RUN + K])
 
 
 @ff.func

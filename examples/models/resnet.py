@@ -64,7 +64,8 @@ class ResNet:
     def _convolve(self, x: DeviceArray, convolution: str, norm: str, stride: int) -> Any:
         (weight,) = self._named(convolution, "weight")
         y = ops.conv2d_nhwc(x, weight, stride=stride, padding=len(weight) // 2)
-        return ops.batch_norm(y, *self._named(norm, "weight", "bias", "running_mean", "running_var"))
+        scale, shift, mean, variance = self._named(norm, "weight", "bias", "running_mean", "running_var")
+        return ops.batch_norm(y, scale, shift, mean, variance)
 
     def _named(self, layer: str, *parts: str) -> list[DeviceArray]:
         try:

@@ -5,7 +5,7 @@ from fourfold import Array, f32
 
 
 @ff.kernel(block=64)
-def row_norm(x: Array[f32], out: Array[f32], scale: f32):
+def row_norm(x: Array[f32], out: Array[f32], scale: f32) -> None:
     """The length of each row, times `scale`."""
     row = ff.block_id()
     squares = 0.0

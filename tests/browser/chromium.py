@@ -125,7 +125,7 @@ class _Files(http.server.SimpleHTTPRequestHandler):
 class Page:
     """A tab on a folder, served from loopback because WebGPU needs a secure origin."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, file=""):
         browser = _browser()
         handler = functools.partial(_Files, directory=folder)
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
@@ -134,7 +134,7 @@ class Page:
         session = browser.send("Target.attachToTarget", targetId=self._tab, flatten=True)["sessionId"]
         self._send = functools.partial(browser.send, session=session)
         self._send("Page.enable")
-        url = f"http://127.0.0.1:{self._server.server_port}/"
+        url = f"http://127.0.0.1:{self._server.server_port}/{file}"
         self._send("Page.navigate", until="Page.loadEventFired", url=url)
 
     def __enter__(self):

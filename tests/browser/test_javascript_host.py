@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from .chromium import Page, ScriptError
-from .exporting import AWKWARD_TEXT, compile_to, example, export, kernels_named
+from .exporting import AWKWARD_TEXT, export, kernels_named
 
 KERNELS = """
 class Pair(NamedTuple):
@@ -224,35 +224,3 @@ def test_an_export_with_subgroups(tmp_path):
             run(page, "row_sum", {"blocks": 3}, {"x": x, "out": out})
         run(page, "row_sum", {"blocks": 3}, {"x": x, "out": out}, ["subgroups"])
     np.testing.assert_array_equal(out, x.sum(axis=1))
-
-
-def julia_image(c, height=400, width=600, steps=64):
-    rows, cols = np.mgrid[:height, :width]
-    z = ((cols - width / 2) + 1j * (rows - height / 2)) * (2.4 / height)
-    taken = np.zeros(z.shape, int)
-    for _ in range(steps):
-        inside = abs(z) < 2
-        z[inside] = z[inside] ** 2 + c
-        taken += inside
-    level = 255 * taken // steps
-    return np.dstack([np.minimum(3 * level, 255), level, 96 - level // 4, np.full_like(level, 255)])
-
-
-def test_the_example_page_draws_what_numpy_does(tmp_path):
-    folder = example("browser", tmp_path)
-    compile_to(folder / "shaders", folder / "julia.py", "--host", "js")
-    drawing = """async (real) => {
-      const [canvas, slider, status] = ["canvas", "input", "p"].map((tag) => document.querySelector(tag));
-      slider.value = real;
-      slider.dispatchEvent(new Event("input"));
-      while (!status.textContent.includes(`${real}`)) {
-        if (status.textContent.startsWith("Failed")) throw new Error(status.textContent);
-        await new Promise((later) => setTimeout(later, 10));
-      }
-      return [...canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data];
-    }"""
-    with Page(folder) as page:
-        for real in (0.3, -0.8):
-            pixels = np.reshape(page.call(drawing, real), (400, 600, 4))
-            # On the set's edge, f32 rounding can change the step at which a point escapes.
-            assert (pixels != julia_image(real + 0.156j)).any(axis=2).mean() < 0.001
