@@ -237,6 +237,18 @@ def test_a_barrier_orders_global_memory_only_between_accesses_to_what_changes(ca
     assert ("storageBarrier()" in source) == orders_global
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_on_a_cpu_a_block_of_one_thread_has_no_barrier(threads):
+    @ff.kernel(block=threads)
+    def pass_on(x: Array[f32]):
+        for k in range(ff.thread_id() + 1, len(x), threads):
+            x[k] += 1.0
+        ff.barrier()
+        x[ff.thread_id()] = x[-1]
+
+    assert ("barrier(" in export(dataclasses.replace(OPENCL, cpu=True), pass_on).source) == (threads > 1)
+
+
 @ff.kernel
 def upper_halves(x: Array[u32]):
     x[ff.global_id()] = ff.mulhi(x[ff.global_id()], u32(0xD2511F53))

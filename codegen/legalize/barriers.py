@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ...dsl import ir
@@ -51,7 +52,11 @@ def close_barrier_branches(kernel: ir.Kernel) -> ir.Kernel:
 
     Otherwise PoCL 3.1 lets the first thread decide that control flow for the whole block. Such a branch
     within another gets a barrier before it too, without which PoCL's compiler can abort.
+
+    A block of one thread just loses its barriers, which can make PoCL take twenty times as long to compile.
     """
+    if math.prod(kernel.block) == 1:
+        return replace(kernel, body=expand(kernel.body, lambda s: () if isinstance(s, ir.Barrier) else (s,)))
     branches = [s for s in statements(kernel.body) if isinstance(s, ir.If) and contains((s,), ir.Barrier)]
     if not branches:
         return kernel
