@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import fourfold as ff
 from fourfold.runtime import files
 
 
@@ -52,6 +54,26 @@ def test_replacing_files_changes_all_or_none(tmp_path):
         files.replace_files({tmp_path / "a": b"new", tmp_path / "b": b"new"})
     assert (tmp_path / "a").read_bytes() == b"old"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_opencl_binaries_are_kept_for_drivers_other_than_pocl(folder, monkeypatch):
+    from fourfold.runtime.drivers import opencl
+
+    device, x = ff.device("opencl"), np.ones(2, np.int32)
+    monkeypatch.setattr(opencl, "_POCL", "another driver")
+    found = []
+    for _ in range(2):
+        monkeypatch.setattr(device, "_built", {})
+
+        @ff.kernel
+        def triple(x: ff.Array[ff.i32]):
+            x[ff.global_id()] *= 3
+
+        before = len(entries(folder))
+        with device:
+            triple(x, threads=2)
+        found.append(len(entries(folder)) - before)
+    assert (found, x.tolist()) == ([1, 0], [9, 9])
 
 
 def test_processes_share_compiled_kernels_and_never_stale_ones(shader_device, folder, tmp_path):

@@ -21,7 +21,7 @@ from ..device import Bytes, Device, Kind, Launch, Program
 from ..errors import DeviceError
 from .common import ShaderDevice, first_line, round_up
 
-_NVIDIA = 0x10DE
+_NVIDIA, _POCL = 0x10DE, "Portable Computing Language"
 _PROBE = "kernel void probe(global float *x) { x[get_global_id(0)] += 1.0f; }"
 # A driver's queue may grow without end, so the host waits once it is this many commands ahead.
 _MAX_QUEUED = 2048
@@ -178,24 +178,28 @@ class OpenCLDevice(ShaderDevice):
         """This goes below `cl.Program`, which keeps a cache of its own and makes warnings of any log."""
         fresh: list[Any] = []
 
-        def from_source() -> bytes:
+        def from_source() -> Any:
             fresh.append(program := cl._cl._Program(self._context, source.encode()))
             try:
                 program._build(options=options.encode(), devices=None)
             except cl.Error as error:
                 log = program.get_build_info(self._device, cl.program_build_info.LOG)
                 raise self.compile_error(entry, log.strip() or error) from None
-            return bytes(program.get_info(cl.program_info.BINARIES)[0])
+            return program
 
-        binary = files.cached((*self._identity, options, source), from_source)
-        if not fresh:
-            try:
-                program = cl._cl._Program(self._context, [self._device], [binary])
-                program._build(options=options.encode(), devices=None)
-                return program
-            except cl.Error:
-                from_source()  # The driver has changed, though its version has not.
-        return fresh[0]
+        # PoCL has a cache too, and would compile each kernel a second time to give us a binary.
+        if self._device.platform.name == _POCL:
+            return from_source()
+        key = *self._identity, options, source
+        binary = files.cached(key, lambda: bytes(from_source().get_info(cl.program_info.BINARIES)[0]))
+        if fresh:
+            return fresh[0]
+        try:
+            program = cl._cl._Program(self._context, [self._device], [binary])
+            program._build(options=options.encode(), devices=None)
+        except cl.Error:
+            return from_source()  # The driver has changed, though its version has not.
+        return program
 
 
 class _Kernel(Program):
