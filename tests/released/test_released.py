@@ -28,8 +28,8 @@ VERSION1 = HERE / "version1"
 # Users never name these classes, but are given their objects.
 GIVEN = {
     Func: "derivative",
-    Elementwise: "backward kernel",
-    Folding: "kernel stages",
+    Elementwise: "backward kernel result_types returns_tuple",
+    Folding: "kernel result_types stages",
     Graph: "replay",
     Profile: "table write_trace",
     Scalar: "set",
