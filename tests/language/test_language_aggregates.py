@@ -272,3 +272,23 @@ def test_the_type_of_a_bool_is_bool():
     with ff.device("interpreter"):
         types(flags := np.zeros(2, bool), threads=1)
     assert flags[0]
+
+
+def test_a_local_array_is_zeroed_unless_all_of_it_is_written_first(device):
+    @ff.kernel
+    def fill(out: Array[i32]):
+        for k in range(len(out)):
+            whole = ff.local(i32, 2)
+            whole[0], whole[1] = k, 2 * k
+            part = ff.local(i32, 2)
+            part[0] = k
+            part[0] = 3
+            read = ff.local(i32, 2)
+            read[0] = read[k % 2] + 1
+            read[1] = 5
+            out[k, 0], out[k, 1], out[k, 2] = whole[k % 2], part[k % 2], read[k // 2]
+            part[1] = 9
+
+    out = np.zeros((4, 3), np.int32)
+    fill(out, threads=1)
+    assert out.tolist() == [[0, 3, 1], [2, 0, 1], [2, 3, 5], [6, 0, 5]]
