@@ -21,7 +21,8 @@ def draw(scores: Sequence[Score], titles: Mapping[str, str]) -> str:
     """`titles` names the devices. Work with no peer is left out."""
     compared = [score for score in scores if score.speed_over_best_peer]
     left = 2 * _MARGIN + round(_LETTER * max((len(score.work) for score in compared), default=0))
-    shapes, top = [], _MARGIN
+    shapes: list[str] = []
+    top = _MARGIN
     for device, title in titles.items():
         if own := [score for score in compared if score.device == device]:
             shapes += _panel(title, own, left, top)
