@@ -23,23 +23,23 @@ static __device__ __forceinline__ float ff_min(float a, float b) {
 }
 
 static __device__ __forceinline__ float plus(float a, float b) {
-    return a + b;  // arithmetic.py:25
+    return a + b;  // arithmetic.py:26
 }
 
 static __device__ __forceinline__ float minus(float a, float b) {
-    return a - b;  // arithmetic.py:30
+    return a - b;  // arithmetic.py:31
 }
 
 static __device__ __forceinline__ float times(float a, float b) {
-    return a * b;  // arithmetic.py:35
+    return a * b;  // arithmetic.py:36
 }
 
 static __device__ __forceinline__ float over(float a, float b) {
-    return a / b;  // arithmetic.py:40
+    return a / b;  // arithmetic.py:41
 }
 
 static __device__ __forceinline__ float sum_times(float a, float b, float c) {
-    return (a + b) * c;  // arithmetic.py:91
+    return (a + b) * c;  // arithmetic.py:92
 }
 
 typedef struct {

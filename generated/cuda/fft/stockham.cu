@@ -391,10 +391,6 @@ extern "C" __global__ void __launch_bounds__(64) fft_1024(
     for (int k = 0; k < 16; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 16; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int slot_1 = slot_of(0, work);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
     const float t_50 = exchange_y[slot_1];
@@ -971,10 +967,6 @@ extern "C" __global__ void __launch_bounds__(64) fft_1024(
     #pragma unroll
     for (int k_2 = 0; k_2 < 16; k_2++) {  // stockham.py:185
         v_x_2[k_2] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_2 = 0; k_2 < 16; k_2++) {
-        v_y_2[k_2] = 0.0f;
     }
     const int slot_5 = slot_of_1(0, work);  // stockham.py:108
     const float t_179 = exchange_x[slot_5];  // stockham.py:111
@@ -1683,10 +1675,6 @@ extern "C" __global__ void __launch_bounds__(128) fft_first_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_1 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;
     const int slot_1 = slot_of_2(line_1, j_2);  // stockham.py:108
@@ -2282,10 +2270,6 @@ extern "C" __global__ void __launch_bounds__(128) fft_later_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int j_2 = work >> 4;  // stockham.py:56
     const int slot_1 = slot_of_2(line, j_2);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
@@ -2759,10 +2743,6 @@ extern "C" __global__ void __launch_bounds__(192) rfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3057,10 +3037,6 @@ extern "C" __global__ void __launch_bounds__(192) rfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -3598,10 +3574,6 @@ extern "C" __global__ void __launch_bounds__(192) rfft_1024_wide_rows(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3896,10 +3868,6 @@ extern "C" __global__ void __launch_bounds__(192) rfft_1024_wide_rows(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -4459,10 +4427,6 @@ extern "C" __global__ void __launch_bounds__(192) irfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -4757,10 +4721,6 @@ extern "C" __global__ void __launch_bounds__(192) irfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -5249,10 +5209,6 @@ extern "C" __global__ void __launch_bounds__(192) irfft_1024_wide_rows(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -5547,10 +5503,6 @@ extern "C" __global__ void __launch_bounds__(192) irfft_1024_wide_rows(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -6082,10 +6034,6 @@ extern "C" __global__ void __launch_bounds__(224) fft_weighted_64(
     #pragma unroll
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
-    }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
     }
     const int line_2 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;

@@ -100,10 +100,6 @@ extern "C" __global__ void __launch_bounds__(32) cholesky_small_f32(
     const int source_31 = min(top + 31, n - 1);  // cholesky.py:31
     rows[1023 + thread] = a[(matrix * params.a_extent_1 + source_31) * params.a_extent_2 + min(top + thread, source_31)];  // cholesky.py:32
     __syncthreads();  // cholesky.py:33
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // cholesky.py:34
-        line[k] = 0.0f;
-    }
     line[0] = rows[thread * 33];  // cholesky.py:36
     line[1] = rows[thread * 33 + 1];
     line[2] = rows[thread * 33 + 2];
@@ -300,10 +296,6 @@ extern "C" __global__ void __launch_bounds__(64) cholesky_panel_f32(
     const int source_31 = min(start + 31, n - 1);  // cholesky.py:31
     rows[(first + 31) * 33 + lane] = a[(matrix * params.a_extent_1 + source_31) * params.a_extent_2 + min(top + lane, source_31)];  // cholesky.py:32
     __syncthreads();  // cholesky.py:33
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // cholesky.py:34
-        line[k] = 0.0f;
-    }
     line[0] = rows[thread * 33];  // cholesky.py:36
     line[1] = rows[thread * 33 + 1];
     line[2] = rows[thread * 33 + 2];

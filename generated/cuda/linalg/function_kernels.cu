@@ -13,7 +13,7 @@ static __device__ __forceinline__ float size(float z_x, float z_y) {
 }
 
 static __device__ __forceinline__ float dot(float a_x, float a_y, float b_x, float b_y) {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 static __device__ __forceinline__ float float_sign(float x) {

@@ -32,7 +32,7 @@ static __device__ __forceinline__ float size(float z_x, float z_y) {
 }
 
 static __device__ __forceinline__ float dot(float a_x, float a_y, float b_x, float b_y) {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 typedef struct {

@@ -31,13 +31,13 @@ static __device__ __forceinline__ int floor_modulo(int a, int b) {
 }
 
 static __device__ __forceinline__ unsigned range_length(int start, int stop, int step) {
-    if (step > 0 && start < stop) {  // arithmetic.py:155
-        return ((unsigned)stop - (unsigned)start - 1u) / (unsigned)step + 1u;  // arithmetic.py:156
+    if (step > 0 && start < stop) {  // arithmetic.py:156
+        return ((unsigned)stop - (unsigned)start - 1u) / (unsigned)step + 1u;  // arithmetic.py:157
     }
-    if (step < 0 && start > stop) {  // arithmetic.py:157
-        return ((unsigned)start - (unsigned)stop - 1u) / (0u - (unsigned)step) + 1u;  // arithmetic.py:158
+    if (step < 0 && start > stop) {  // arithmetic.py:158
+        return ((unsigned)start - (unsigned)stop - 1u) / (0u - (unsigned)step) + 1u;  // arithmetic.py:159
     }
-    return 0u;  // arithmetic.py:159
+    return 0u;  // arithmetic.py:160
 }
 
 typedef struct {

@@ -12,13 +12,13 @@ static __device__ __forceinline__ float ff_max(float a, float b) {
 }
 
 static __device__ __forceinline__ unsigned range_length(int start, int stop, int step) {
-    if (step > 0 && start < stop) {  // arithmetic.py:155
-        return ((unsigned)stop - (unsigned)start - 1u) / (unsigned)step + 1u;  // arithmetic.py:156
+    if (step > 0 && start < stop) {  // arithmetic.py:156
+        return ((unsigned)stop - (unsigned)start - 1u) / (unsigned)step + 1u;  // arithmetic.py:157
     }
-    if (step < 0 && start > stop) {  // arithmetic.py:157
-        return ((unsigned)start - (unsigned)stop - 1u) / (0u - (unsigned)step) + 1u;  // arithmetic.py:158
+    if (step < 0 && start > stop) {  // arithmetic.py:158
+        return ((unsigned)start - (unsigned)stop - 1u) / (0u - (unsigned)step) + 1u;  // arithmetic.py:159
     }
-    return 0u;  // arithmetic.py:159
+    return 0u;  // arithmetic.py:160
 }
 
 static __device__ __forceinline__ float sum_inside(float values_0_0, float values_1_0, float values_2_0, float values_3_0, int runs_0_0, bool runs_0_1, int runs_1_0, bool runs_1_1, int runs_2_0, bool runs_2_1, int runs_3_0, bool runs_3_1) {
@@ -132,28 +132,24 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_backward_f32(
                 const float run_0_7 = dy_held[k_1 * 4 + 3];
                 float with_run_y = sums_y;  // row_gradients.py:152
                 float with_run_w = sums_w;
-                const float d = run_0 - 0.0f;  // row_gradients.py:154
                 const float g = run_0_4 * weight[runs_0_0];  // row_gradients.py:155
-                with_run_y += d * d;  // row_gradients.py:156
-                with_run_w += g * d;
+                with_run_y += run_0 * run_0;  // row_gradients.py:156
+                with_run_w += g * run_0;
                 const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
                 const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
-                const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
                 const float g_1 = run_0_5 * weight[runs_1_0];  // row_gradients.py:155
-                const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-                const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+                const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+                const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
                 const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
                 const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
-                const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
                 const float g_2 = run_0_6 * weight[runs_2_0];  // row_gradients.py:155
-                const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-                const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+                const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+                const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
                 const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
                 const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
-                const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
                 const float g_3 = run_0_7 * weight[runs_3_0];  // row_gradients.py:155
-                const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-                const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+                const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+                const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
                 const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
                 const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
                 sums_y = t;
@@ -183,28 +179,24 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_backward_f32(
             const float run_0_7 = dy[row * params.dy_extent_1 + runs_3_0];
             float with_run_y = sums_y;  // row_gradients.py:152
             float with_run_w = sums_w;
-            const float d = run_0 - 0.0f;  // row_gradients.py:154
             const float g = run_0_4 * weight[runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
             const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
-            const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
             const float g_1 = run_0_5 * weight[runs_1_0];  // row_gradients.py:155
-            const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+            const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
             const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
-            const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
             const float g_2 = run_0_6 * weight[runs_2_0];  // row_gradients.py:155
-            const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+            const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
             const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
-            const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
             const float g_3 = run_0_7 * weight[runs_3_0];  // row_gradients.py:155
-            const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+            const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
             const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
             sums_y = t;
@@ -282,30 +274,30 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_backward_f32(
                 const float run_0_6 = dy_held[k_1 * 4 + 2];
                 const float run_0_7 = dy_held[k_1 * 4 + 3];
                 if (runs_0_1) {  // row_gradients.py:166
-                    const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                    const float normal = run_0 * scale;  // row_gradients.py:168
                     const float w = weight[runs_0_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_4 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                    const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                     dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                     dweight[0] = run_0_4 * normal;  // row_gradients.py:178
                 }
                 if (runs_1_1) {  // row_gradients.py:166
-                    const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                    const float normal = run_0_1 * scale;  // row_gradients.py:168
                     const float w = weight[runs_1_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_5 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                    const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                     dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                     dweight[1] = run_0_5 * normal;  // row_gradients.py:178
                 }
                 if (runs_2_1) {  // row_gradients.py:166
-                    const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                    const float normal = run_0_2 * scale;  // row_gradients.py:168
                     const float w = weight[runs_2_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_6 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                    const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                     dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                     dweight[2] = run_0_6 * normal;  // row_gradients.py:178
                 }
                 if (runs_3_1) {  // row_gradients.py:166
-                    const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                    const float normal = run_0_3 * scale;  // row_gradients.py:168
                     const float w = weight[runs_3_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_7 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                    const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                     dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                     dweight[3] = run_0_7 * normal;  // row_gradients.py:178
                 }
@@ -349,30 +341,30 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_backward_f32(
             const float run_0_6 = dy[row * params.dy_extent_1 + runs_2_0];
             const float run_0_7 = dy[row * params.dy_extent_1 + runs_3_0];
             if (runs_0_1) {  // row_gradients.py:166
-                const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:168
                 const float w = weight[runs_0_0];  // row_gradients.py:169
-                const float value = scale * (run_0_4 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if (runs_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:168
                 const float w = weight[runs_1_0];  // row_gradients.py:169
-                const float value = scale * (run_0_5 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if (runs_2_1) {  // row_gradients.py:166
-                const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:168
                 const float w = weight[runs_2_0];  // row_gradients.py:169
-                const float value = scale * (run_0_6 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if (runs_3_1) {  // row_gradients.py:166
-                const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:168
                 const float w = weight[runs_3_0];  // row_gradients.py:169
-                const float value = scale * (run_0_7 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = run_0_7 * normal;  // row_gradients.py:178
             }
@@ -1013,28 +1005,24 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_rms_norm_backward_f3
             const float run_0_7 = dy_held[3];
             float with_run_y = sums_y;  // row_gradients.py:152
             float with_run_w = sums_w;
-            const float d = run_0 - 0.0f;  // row_gradients.py:154
             const float g = run_0_4 * weight[runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
             const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
-            const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
             const float g_1 = run_0_5 * weight[runs_1_0];  // row_gradients.py:155
-            const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+            const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
             const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
-            const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
             const float g_2 = run_0_6 * weight[runs_2_0];  // row_gradients.py:155
-            const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+            const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
             const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
-            const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
             const float g_3 = run_0_7 * weight[runs_3_0];  // row_gradients.py:155
-            const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+            const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
             const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
             sums_y = t;
@@ -1063,28 +1051,24 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_rms_norm_backward_f3
             const float run_0_7 = dy[row * params.dy_extent_1 + runs_3_0];
             float with_run_y = sums_y;  // row_gradients.py:152
             float with_run_w = sums_w;
-            const float d = run_0 - 0.0f;  // row_gradients.py:154
             const float g = run_0_4 * weight[runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
             const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
-            const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
             const float g_1 = run_0_5 * weight[runs_1_0];  // row_gradients.py:155
-            const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+            const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
             const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
-            const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
             const float g_2 = run_0_6 * weight[runs_2_0];  // row_gradients.py:155
-            const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+            const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
             const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
-            const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
             const float g_3 = run_0_7 * weight[runs_3_0];  // row_gradients.py:155
-            const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+            const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
             const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
             sums_y = t;
@@ -1162,36 +1146,36 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_rms_norm_backward_f3
             const float run_0_10 = dh[row * params.dh_extent_1 + runs_2_0];
             const float run_0_11 = dh[row * params.dh_extent_1 + runs_3_0];
             if (runs_0_1) {  // row_gradients.py:166
-                const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:168
                 const float w = weight[runs_0_0];  // row_gradients.py:169
-                float value = scale * (run_0_4 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_8;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_0_0] = value;
                 dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if (runs_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:168
                 const float w = weight[runs_1_0];  // row_gradients.py:169
-                float value = scale * (run_0_5 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_9;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_1_0] = value;
                 dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if (runs_2_1) {  // row_gradients.py:166
-                const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:168
                 const float w = weight[runs_2_0];  // row_gradients.py:169
-                float value = scale * (run_0_6 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_10;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_2_0] = value;
                 dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if (runs_3_1) {  // row_gradients.py:166
-                const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:168
                 const float w = weight[runs_3_0];  // row_gradients.py:169
-                float value = scale * (run_0_7 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_11;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_3_0] = value;
                 dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
@@ -1240,36 +1224,36 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_rms_norm_backward_f3
             const float run_0_10 = dh[row * params.dh_extent_1 + runs_2_0];
             const float run_0_11 = dh[row * params.dh_extent_1 + runs_3_0];
             if (runs_0_1) {  // row_gradients.py:166
-                const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:168
                 const float w = weight[runs_0_0];  // row_gradients.py:169
-                float value = scale * (run_0_4 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_8;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_0_0] = value;
                 dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if (runs_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:168
                 const float w = weight[runs_1_0];  // row_gradients.py:169
-                float value = scale * (run_0_5 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_9;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_1_0] = value;
                 dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if (runs_2_1) {  // row_gradients.py:166
-                const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:168
                 const float w = weight[runs_2_0];  // row_gradients.py:169
-                float value = scale * (run_0_6 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_10;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_2_0] = value;
                 dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if (runs_3_1) {  // row_gradients.py:166
-                const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:168
                 const float w = weight[runs_3_0];  // row_gradients.py:169
-                float value = scale * (run_0_7 * w - 0.0f - slope * normal);  // row_gradients.py:174
+                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_11;  // row_gradients.py:175
                 dx[row * params.dx_extent_1 + runs_3_0] = value;
                 dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
@@ -1404,34 +1388,30 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_gated_backward_f32(
             float with_run_w = sums_w;
             const float sigmoid = 1.0f / (1.0f + expf(-run_0_8));  // row_gradients.py:95
             float g = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
-            const float d = run_0 - 0.0f;  // row_gradients.py:154
             g *= weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
             const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
             const float sigmoid_1 = 1.0f / (1.0f + expf(-run_0_9));  // row_gradients.py:95
             float g_1 = run_0_5 * (run_0_9 * sigmoid_1);  // row_gradients.py:96
-            const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
             g_1 *= weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:155
-            const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+            const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
             const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
             const float sigmoid_2 = 1.0f / (1.0f + expf(-run_0_10));  // row_gradients.py:95
             float g_2 = run_0_6 * (run_0_10 * sigmoid_2);  // row_gradients.py:96
-            const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
             g_2 *= weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:155
-            const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+            const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
             const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
             const float sigmoid_3 = 1.0f / (1.0f + expf(-run_0_11));  // row_gradients.py:95
             float g_3 = run_0_7 * (run_0_11 * sigmoid_3);  // row_gradients.py:96
-            const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
             g_3 *= weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:155
-            const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+            const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
             const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
             sums_y = t;
@@ -1466,34 +1446,30 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_gated_backward_f32(
             float with_run_w = sums_w;
             const float sigmoid = 1.0f / (1.0f + expf(-run_0_8));  // row_gradients.py:95
             float g = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
-            const float d = run_0 - 0.0f;  // row_gradients.py:154
             g *= weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             const float sums_y_1 = runs_0_1 ? with_run_y : sums_y;  // row_gradients.py:157
             const float sums_w_1 = runs_0_1 ? with_run_w : sums_w;
             const float sigmoid_1 = 1.0f / (1.0f + expf(-run_0_9));  // row_gradients.py:95
             float g_1 = run_0_5 * (run_0_9 * sigmoid_1);  // row_gradients.py:96
-            const float d_1 = run_0_1 - 0.0f;  // row_gradients.py:154
             g_1 *= weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:155
-            const float with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            const float with_run_w_1 = sums_w_1 + g_1 * d_1;
+            const float with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            const float with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             const float sums_y_2 = runs_1_1 ? with_run_y_1 : sums_y_1;  // row_gradients.py:157
             const float sums_w_2 = runs_1_1 ? with_run_w_1 : sums_w_1;
             const float sigmoid_2 = 1.0f / (1.0f + expf(-run_0_10));  // row_gradients.py:95
             float g_2 = run_0_6 * (run_0_10 * sigmoid_2);  // row_gradients.py:96
-            const float d_2 = run_0_2 - 0.0f;  // row_gradients.py:154
             g_2 *= weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:155
-            const float with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            const float with_run_w_2 = sums_w_2 + g_2 * d_2;
+            const float with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            const float with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             const float sums_y_3 = runs_2_1 ? with_run_y_2 : sums_y_2;  // row_gradients.py:157
             const float sums_w_3 = runs_2_1 ? with_run_w_2 : sums_w_2;
             const float sigmoid_3 = 1.0f / (1.0f + expf(-run_0_11));  // row_gradients.py:95
             float g_3 = run_0_7 * (run_0_11 * sigmoid_3);  // row_gradients.py:96
-            const float d_3 = run_0_3 - 0.0f;  // row_gradients.py:154
             g_3 *= weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:155
-            const float with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            const float with_run_w_3 = sums_w_3 + g_3 * d_3;
+            const float with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            const float with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             const float t = runs_3_1 ? with_run_y_3 : sums_y_3;  // row_gradients.py:157
             const float t_1 = runs_3_1 ? with_run_w_3 : sums_w_3;
             sums_y = t;
@@ -1571,53 +1547,53 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_gated_backward_f32(
             const float run_0_10 = other_held[2];
             const float run_0_11 = other_held[3];
             if (runs_0_1) {  // row_gradients.py:166
-                const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_8));  // row_gradients.py:95
                 const float dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_4 * sigmoid * (1.0f + run_0_8 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = dnormed * normal;  // row_gradients.py:178
                 dbias[0] = dnormed;  // row_gradients.py:179
             }
             if (runs_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_9));  // row_gradients.py:95
                 const float dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_5 * sigmoid * (1.0f + run_0_9 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = dnormed * normal;  // row_gradients.py:178
                 dbias[1] = dnormed;  // row_gradients.py:179
             }
             if (runs_2_1) {  // row_gradients.py:166
-                const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_10));  // row_gradients.py:95
                 const float dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_6 * sigmoid * (1.0f + run_0_10 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = dnormed * normal;  // row_gradients.py:178
                 dbias[2] = dnormed;  // row_gradients.py:179
             }
             if (runs_3_1) {  // row_gradients.py:166
-                const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_11));  // row_gradients.py:95
                 const float dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_7 * sigmoid * (1.0f + run_0_11 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = dnormed * normal;  // row_gradients.py:178
                 dbias[3] = dnormed;  // row_gradients.py:179
@@ -1677,53 +1653,53 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_gated_backward_f32(
             const float run_0_10 = other[row * params.other_extent_1 + runs_2_0];
             const float run_0_11 = other[row * params.other_extent_1 + runs_3_0];
             if (runs_0_1) {  // row_gradients.py:166
-                const float normal = (run_0 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_8));  // row_gradients.py:95
                 const float dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_4 * sigmoid * (1.0f + run_0_8 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = dnormed * normal;  // row_gradients.py:178
                 dbias[0] = dnormed;  // row_gradients.py:179
             }
             if (runs_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_1 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_9));  // row_gradients.py:95
                 const float dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_5 * sigmoid * (1.0f + run_0_9 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = dnormed * normal;  // row_gradients.py:178
                 dbias[1] = dnormed;  // row_gradients.py:179
             }
             if (runs_2_1) {  // row_gradients.py:166
-                const float normal = (run_0_2 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_10));  // row_gradients.py:95
                 const float dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_6 * sigmoid * (1.0f + run_0_10 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = dnormed * normal;  // row_gradients.py:178
                 dbias[2] = dnormed;  // row_gradients.py:179
             }
             if (runs_3_1) {  // row_gradients.py:166
-                const float normal = (run_0_3 - 0.0f - 0.0f) * scale;  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:168
                 const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:169
                 const float sigmoid = 1.0f / (1.0f + expf(-run_0_11));  // row_gradients.py:95
                 const float dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_7 * sigmoid * (1.0f + run_0_11 * (1.0f - sigmoid));
                 const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:172
                 dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - 0.0f - slope * normal);  // row_gradients.py:174
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = dnormed * normal;  // row_gradients.py:178
                 dbias[3] = dnormed;  // row_gradients.py:179

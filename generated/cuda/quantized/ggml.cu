@@ -105,10 +105,6 @@ extern "C" __global__ void __launch_bounds__(128) quantize_q4_0_f32(
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -803,10 +799,6 @@ extern "C" __global__ void __launch_bounds__(128) quantize_q4_1_f32(
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -1402,10 +1394,6 @@ extern "C" __global__ void __launch_bounds__(128) quantize_q8_0_f32(
     const int block = (int)blockIdx.x * 128 + (int)threadIdx.x;
     if (block >= params.threads) {
         return;
-    }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
     }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];

@@ -153,11 +153,7 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32(
         values[31] = x[item * params.x_extent_1 + (block_2 * 32 + 31)];  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         const unsigned exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        const float inverse = __uint_as_float((274u - exponent) << 23u);
+        const float inverse = __uint_as_float((274u - exponent) << 23u);  // ggml_matvec.py:59
         const float turned = values[2];  // ggml_matvec.py:64
         const float plain = values[0];
         const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65
@@ -669,11 +665,7 @@ extern "C" __global__ void __launch_bounds__(64) matvec_q4_0_f32_wide_rows(
         values[31] = x_run_7.w;  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         const unsigned exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        const float inverse = __uint_as_float((274u - exponent) << 23u);
+        const float inverse = __uint_as_float((274u - exponent) << 23u);  // ggml_matvec.py:59
         const float turned = values[2];  // ggml_matvec.py:64
         const float plain = values[0];
         const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65

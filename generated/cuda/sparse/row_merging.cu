@@ -42,10 +42,6 @@ extern "C" __global__ void __launch_bounds__(128) count_merged_f32(
     for (int k = 0; k < 8; k++) {
         ends[k] = 0;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        cols[k] = 0;
-    }
     const int begin = indptr[row];  // row_merging.py:54
     const int end = indptr[row + 1];
     const int entry = min(begin, params.indices_extent_0 - 1);  // row_merging.py:56
@@ -250,10 +246,6 @@ extern "C" __global__ void __launch_bounds__(128) merge_rows_f32(
     #pragma unroll
     for (int k = 0; k < 8; k++) {
         cols[k] = 0;
-    }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {  // row_merging.py:53
-        scales[k] = 0.0f;
     }
     const int begin = indptr[row];  // row_merging.py:54
     const int end = indptr[row + 1];

@@ -372,11 +372,7 @@ extern "C" __global__ void __launch_bounds__(128) matvec_24_f32(
         sums_3_1 += partials_3[k];
     }
     if (tid < min(4, params.values_extent_0 - first)) {  // structured.py:100
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0f;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;
@@ -552,11 +548,7 @@ extern "C" __global__ void __launch_bounds__(128) matvec_24_f32_wide_rows(
         sums_3_1 += partials_3[k];
     }
     if (tid < min(4, params.values_extent_0 - first)) {  // structured.py:100
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0f;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;

@@ -4,19 +4,19 @@
 using namespace metal;
 
 static inline float plus(float a, float b) {
-    return a + b;  // arithmetic.py:25
+    return a + b;  // arithmetic.py:26
 }
 
 static inline float minus(float a, float b) {
-    return a - b;  // arithmetic.py:30
+    return a - b;  // arithmetic.py:31
 }
 
 static inline float times(float a, float b) {
-    return a * b;  // arithmetic.py:35
+    return a * b;  // arithmetic.py:36
 }
 
 static inline float over(float a, float b) {
-    return a / b;  // arithmetic.py:40
+    return a / b;  // arithmetic.py:41
 }
 
 static inline float maximum(float a, float b) {
@@ -28,7 +28,7 @@ static inline float minimum(float a, float b) {
 }
 
 static inline float sum_times(float a, float b, float c) {
-    return (a + b) * c;  // arithmetic.py:91
+    return (a + b) * c;  // arithmetic.py:92
 }
 
 typedef struct {

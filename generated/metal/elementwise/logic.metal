@@ -45,19 +45,19 @@ static inline float clipped(float x, float low, float high) {
 }
 
 static inline bool bits_of_both(bool a, bool b) {
-    return a & b;  // arithmetic.py:96
+    return a & b;  // arithmetic.py:97
 }
 
 static inline bool bits_of_either(bool a, bool b) {
-    return a | b;  // arithmetic.py:101
+    return a | b;  // arithmetic.py:102
 }
 
 static inline bool bits_that_differ(bool a, bool b) {
-    return a != b;  // arithmetic.py:106
+    return a != b;  // arithmetic.py:107
 }
 
 static inline bool inverted(bool x) {
-    return !x;  // arithmetic.py:121
+    return !x;  // arithmetic.py:122
 }
 
 typedef struct {

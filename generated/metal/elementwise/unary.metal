@@ -4,12 +4,12 @@
 using namespace metal;
 
 static inline float round_away(float x) {
-    const float whole = trunc(x);  // unary.py:71
-    return (fabs(x - whole) >= 0.5f) ? whole + copysign(1.0f, x) : whole;  // unary.py:72
+    const float whole = trunc(x);  // unary.py:72
+    return (fabs(x - whole) >= 0.5f) ? whole + copysign(1.0f, x) : whole;  // unary.py:73
 }
 
 static inline float negated(float x) {
-    return -x;  // unary.py:35
+    return -x;  // unary.py:36
 }
 
 static inline float float_sign(float x) {
@@ -20,11 +20,11 @@ static inline float float_sign(float x) {
 }
 
 static inline float squared(float x) {
-    return x * x;  // unary.py:55
+    return x * x;  // unary.py:56
 }
 
 static inline float one_over(float x) {
-    return 1.0f / x;  // unary.py:60
+    return 1.0f / x;  // unary.py:61
 }
 
 static inline uint magnitude_bits(float x) {

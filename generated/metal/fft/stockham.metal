@@ -397,10 +397,6 @@ kernel void fft_1024(
     for (int k = 0; k < 16; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 16; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int slot_1 = slot_of(0, work);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
     const float t_50 = exchange_y[slot_1];
@@ -977,10 +973,6 @@ kernel void fft_1024(
     #pragma unroll
     for (int k_2 = 0; k_2 < 16; k_2++) {  // stockham.py:185
         v_x_2[k_2] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_2 = 0; k_2 < 16; k_2++) {
-        v_y_2[k_2] = 0.0f;
     }
     const int slot_5 = slot_of_1(0, work);  // stockham.py:108
     const float t_179 = exchange_x[slot_5];  // stockham.py:111
@@ -1692,10 +1684,6 @@ kernel void fft_first_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_1 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;
     const int slot_1 = slot_of_2(line_1, j_2);  // stockham.py:108
@@ -2294,10 +2282,6 @@ kernel void fft_later_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int j_2 = work >> 4;  // stockham.py:56
     const int slot_1 = slot_of_2(line, j_2);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
@@ -2774,10 +2758,6 @@ kernel void rfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3072,10 +3052,6 @@ kernel void rfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -3616,10 +3592,6 @@ kernel void rfft_1024_wide_rows(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3914,10 +3886,6 @@ kernel void rfft_1024_wide_rows(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -4480,10 +4448,6 @@ kernel void irfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -4778,10 +4742,6 @@ kernel void irfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -5273,10 +5233,6 @@ kernel void irfft_1024_wide_rows(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -5571,10 +5527,6 @@ kernel void irfft_1024_wide_rows(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -6109,10 +6061,6 @@ kernel void fft_weighted_64(
     #pragma unroll
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
-    }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
     }
     const int line_2 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;

@@ -92,10 +92,6 @@ kernel void lu_small_f32(
     rows[990 + thread_] = a[(matrix * params.a_extent_1 + min(30, height - 1)) * params.a_extent_2 + min(thread_, width - 1)];
     rows[1023 + thread_] = a[(matrix * params.a_extent_1 + min(31, height - 1)) * params.a_extent_2 + min(thread_, width - 1)];
     threadgroup_barrier(mem_flags::mem_threadgroup);  // lu.py:44
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // lu.py:45
-        line[k] = 0.0f;
-    }
     line[0] = rows[thread_ * 33];  // lu.py:47
     line[1] = rows[thread_ * 33 + 1];
     line[2] = rows[thread_ * 33 + 2];
@@ -535,10 +531,6 @@ kernel void lu_rows_f32(
         columns[lane * 32 + (31 - lane)] = lu[(matrix * params.lu_extent_1 + (top + last)) * params.lu_extent_2 + (top + min(lane, last))];
         threadgroup_barrier(mem_flags::mem_threadgroup);  // triangular.py:30
         if (col < params.lu_extent_2) {  // triangular.py:33
-            #pragma unroll
-            for (int k = 0; k < 32; k++) {  // triangular.py:34
-                line[k] = 0.0f;
-            }
             line[0] = lu[(matrix * params.lu_extent_1 + (top + row)) * params.lu_extent_2 + col];  // triangular.py:36
             line[1] = lu[(matrix * params.lu_extent_1 + (top + row_1)) * params.lu_extent_2 + col];
             line[2] = lu[(matrix * params.lu_extent_1 + (top + row_2)) * params.lu_extent_2 + col];

@@ -55,7 +55,7 @@ static inline float size(float z_x, float z_y) {
 }
 
 static inline float dot_(float a_x, float a_y, float b_x, float b_y) {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 typedef struct {

@@ -70,12 +70,12 @@ kernel void fused_add_rms_norm_f32(
     for (int k = 0; k < 8; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] + residual_held[k] - 0.0f;  // fused.py:43
+            const float offset = x_held[k] + residual_held[k];  // fused.py:24
             squares += offset * offset;  // fused.py:45
         }
     }
     for (int col = tid + 2048; col < cols; col += 256) {  // fused.py:42
-        const float offset = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col] - 0.0f;  // fused.py:43
+        const float offset = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
         squares += offset * offset;  // fused.py:45
     }
     const int lane = tid & (min(int(native_width), 32) - 1);  // fused.py:47
@@ -98,7 +98,7 @@ kernel void fused_add_rms_norm_f32(
         const int col = tid + k * 256;
         if (col < params.x_extent_1) {
             const float total_1 = x_held[k] + residual_held[k];  // fused.py:24
-            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value = total_1 * scale;  // fused.py:72
             value *= weight[col];  // fused.py:74
             h[row * params.h_extent_1 + col] = total_1;  // fused.py:77
             out[row * params.out_extent_1 + col] = value;  // fused.py:78
@@ -106,7 +106,7 @@ kernel void fused_add_rms_norm_f32(
     }
     for (int col = tid + 2048; col < params.x_extent_1; col += 256) {  // fused.py:70
         const float total_1 = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
-        float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value = total_1 * scale;  // fused.py:72
         value *= weight[col];  // fused.py:74
         h[row * params.h_extent_1 + col] = total_1;  // fused.py:77
         out[row * params.out_extent_1 + col] = value;  // fused.py:78
@@ -179,26 +179,26 @@ kernel void fused_add_rms_norm_f32_wide_rows(
             const float residual_1 = residual_held[k * 4 + 1];
             const float residual_2 = residual_held[k * 4 + 2];
             const float residual_3 = residual_held[k * 4 + 3];
-            const float offset = x_0 + residual_0 - 0.0f;  // fused.py:43
+            const float offset = x_0 + residual_0;
             squares += offset * offset;  // fused.py:45
-            const float offset_1 = x_1 + residual_1 - 0.0f;  // fused.py:43
+            const float offset_1 = x_1 + residual_1;  // fused.py:24
             squares += offset_1 * offset_1;  // fused.py:45
-            const float offset_2 = x_2 + residual_2 - 0.0f;  // fused.py:43
+            const float offset_2 = x_2 + residual_2;  // fused.py:24
             squares += offset_2 * offset_2;  // fused.py:45
-            const float offset_3 = x_3 + residual_3 - 0.0f;  // fused.py:43
+            const float offset_3 = x_3 + residual_3;  // fused.py:24
             squares += offset_3 * offset_3;  // fused.py:45
         }
     }
     for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:24
         const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
-        const float offset = x_run.x + residual_run.x - 0.0f;  // fused.py:43
+        const float offset = x_run.x + residual_run.x;
         squares += offset * offset;  // fused.py:45
-        const float offset_1 = x_run.y + residual_run.y - 0.0f;  // fused.py:43
+        const float offset_1 = x_run.y + residual_run.y;  // fused.py:24
         squares += offset_1 * offset_1;  // fused.py:45
-        const float offset_2 = x_run.z + residual_run.z - 0.0f;  // fused.py:43
+        const float offset_2 = x_run.z + residual_run.z;  // fused.py:24
         squares += offset_2 * offset_2;  // fused.py:45
-        const float offset_3 = x_run.w + residual_run.w - 0.0f;  // fused.py:43
+        const float offset_3 = x_run.w + residual_run.w;  // fused.py:24
         squares += offset_3 * offset_3;  // fused.py:45
     }
     const int lane = tid & (min(int(native_width), 32) - 1);  // fused.py:47
@@ -230,16 +230,16 @@ kernel void fused_add_rms_norm_f32_wide_rows(
             const float residual_3 = residual_held[k * 4 + 3];
             const float4 weight_run = *(device const float4*)&weight[col];
             const float total_1 = x_0 + residual_0;
-            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value = total_1 * scale;  // fused.py:72
             value *= weight_run.x;  // fused.py:74
             const float total_2 = x_1 + residual_1;  // fused.py:24
-            float value_1 = (total_2 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_1 = total_2 * scale;  // fused.py:72
             value_1 *= weight_run.y;  // fused.py:74
             const float total_3 = x_2 + residual_2;  // fused.py:24
-            float value_2 = (total_3 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_2 = total_3 * scale;  // fused.py:72
             value_2 *= weight_run.z;  // fused.py:74
             const float total_4 = x_3 + residual_3;  // fused.py:24
-            float value_3 = (total_4 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_3 = total_4 * scale;  // fused.py:72
             value_3 *= weight_run.w;  // fused.py:74
             *(device float4*)&h[row * params.h_extent_1 + col] = float4(total_1, total_2, total_3, total_4);  // fused.py:78
             *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);
@@ -250,16 +250,16 @@ kernel void fused_add_rms_norm_f32_wide_rows(
         const float4 residual_run = *(device const float4*)&residual[row * params.residual_extent_1 + col];
         const float4 weight_run = *(device const float4*)&weight[col];
         const float total_1 = x_run.x + residual_run.x;
-        float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value = total_1 * scale;  // fused.py:72
         value *= weight_run.x;  // fused.py:74
         const float total_2 = x_run.y + residual_run.y;  // fused.py:24
-        float value_1 = (total_2 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_1 = total_2 * scale;  // fused.py:72
         value_1 *= weight_run.y;  // fused.py:74
         const float total_3 = x_run.z + residual_run.z;  // fused.py:24
-        float value_2 = (total_3 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_2 = total_3 * scale;  // fused.py:72
         value_2 *= weight_run.z;  // fused.py:74
         const float total_4 = x_run.w + residual_run.w;  // fused.py:24
-        float value_3 = (total_4 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_3 = total_4 * scale;  // fused.py:72
         value_3 *= weight_run.w;  // fused.py:74
         *(device float4*)&h[row * params.h_extent_1 + col] = float4(total_1, total_2, total_3, total_4);  // fused.py:78
         *(device float4*)&out[row * params.out_extent_1 + col] = float4(value, value_1, value_2, value_3);
@@ -685,12 +685,12 @@ kernel void rms_norm_gated_f32(
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - 0.0f;  // fused.py:43
+            const float offset = x_held[k];  // fused.py:23
             squares += offset * offset;  // fused.py:45
         }
     }
     for (int col = tid + 4096; col < cols; col += 256) {  // fused.py:42
-        const float offset = x[row * params.x_extent_1 + col] - 0.0f;  // fused.py:43
+        const float offset = x[row * params.x_extent_1 + col];  // fused.py:23
         squares += offset * offset;  // fused.py:45
     }
     const int lane = tid & (min(int(native_width), 32) - 1);  // fused.py:47
@@ -779,30 +779,22 @@ kernel void rms_norm_gated_f32_wide_rows(
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // fused.py:23
-            const float x_1 = x_held[k * 4 + 1];
-            const float x_2 = x_held[k * 4 + 2];
-            const float x_3 = x_held[k * 4 + 3];
-            const float offset = x_0 - 0.0f;  // fused.py:43
+            const float offset = x_held[k * 4];  // fused.py:23
+            const float offset_1 = x_held[k * 4 + 1];
+            const float offset_2 = x_held[k * 4 + 2];
+            const float offset_3 = x_held[k * 4 + 3];
             squares += offset * offset;  // fused.py:45
-            const float offset_1 = x_1 - 0.0f;  // fused.py:43
-            squares += offset_1 * offset_1;  // fused.py:45
-            const float offset_2 = x_2 - 0.0f;  // fused.py:43
-            squares += offset_2 * offset_2;  // fused.py:45
-            const float offset_3 = x_3 - 0.0f;  // fused.py:43
-            squares += offset_3 * offset_3;  // fused.py:45
+            squares += offset_1 * offset_1;
+            squares += offset_2 * offset_2;
+            squares += offset_3 * offset_3;
         }
     }
     for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + col];  // fused.py:23
-        const float offset = x_run.x - 0.0f;  // fused.py:43
-        squares += offset * offset;  // fused.py:45
-        const float offset_1 = x_run.y - 0.0f;  // fused.py:43
-        squares += offset_1 * offset_1;  // fused.py:45
-        const float offset_2 = x_run.z - 0.0f;  // fused.py:43
-        squares += offset_2 * offset_2;  // fused.py:45
-        const float offset_3 = x_run.w - 0.0f;  // fused.py:43
-        squares += offset_3 * offset_3;  // fused.py:45
+        squares += x_run.x * x_run.x;  // fused.py:45
+        squares += x_run.y * x_run.y;
+        squares += x_run.z * x_run.z;
+        squares += x_run.w * x_run.w;
     }
     const int lane = tid & (min(int(native_width), 32) - 1);  // fused.py:47
     for (int step = 0; step < int(ctz(min(int(native_width), 32))); step++) {

@@ -4,7 +4,7 @@
 using namespace metal;
 
 static inline float itself(float x) {
-    return x;  // folding.py:21
+    return x;  // folding.py:22
 }
 
 static inline float unsigned_(float x) {

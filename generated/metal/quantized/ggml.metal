@@ -118,10 +118,6 @@ kernel void quantize_q4_0_f32(
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -822,10 +818,6 @@ kernel void quantize_q4_1_f32(
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -1427,10 +1419,6 @@ kernel void quantize_q8_0_f32(
     const int block = int(group_id.x) * 128 + int(local_index);
     if (block >= params.threads) {
         return;
-    }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
     }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];

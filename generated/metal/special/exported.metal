@@ -3746,11 +3746,7 @@ kernel void betainc_f32(
                     const float width = (precise::sqrt(distance * distance + 40.0f) - distance) / spread;  // tails.py:161
                     float total_1 = 0.0f;  // tails.py:162
                     for (int k = 11; k > -1; k--) {  // tails.py:164
-                        #pragma unroll
-                        for (int k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
-                            table[k_1] = 0.0f;
-                        }
-                        table[0] = 0.023587668f;
+                        table[0] = 0.023587668f;  // tails.py:165
                         table[1] = 0.05346966f;
                         table[2] = 0.080039166f;
                         table[3] = 0.10158371f;
@@ -3763,10 +3759,6 @@ kernel void betainc_f32(
                         table[10] = 0.05346966f;
                         table[11] = 0.023587668f;
                         const float t = table[k];
-                        #pragma unroll
-                        for (int k_1 = 0; k_1 < 12; k_1++) {
-                            table_1[k_1] = 0.0f;
-                        }
                         table_1[0] = 0.009219683f;
                         table_1[1] = 0.04794137f;
                         table_1[2] = 0.11504866f;
@@ -3922,11 +3914,7 @@ kernel void betaincinv_f32(
                     const float width = (precise::sqrt(distance * distance + 40.0f) - distance) / spread;  // tails.py:161
                     float total_1 = 0.0f;  // tails.py:162
                     for (int k = 11; k > -1; k--) {  // tails.py:164
-                        #pragma unroll
-                        for (int k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
-                            table[k_1] = 0.0f;
-                        }
-                        table[0] = 0.023587668f;
+                        table[0] = 0.023587668f;  // tails.py:165
                         table[1] = 0.05346966f;
                         table[2] = 0.080039166f;
                         table[3] = 0.10158371f;
@@ -3939,10 +3927,6 @@ kernel void betaincinv_f32(
                         table[10] = 0.05346966f;
                         table[11] = 0.023587668f;
                         const float t = table[k];
-                        #pragma unroll
-                        for (int k_1 = 0; k_1 < 12; k_1++) {
-                            table_1[k_1] = 0.0f;
-                        }
                         table_1[0] = 0.009219683f;
                         table_1[1] = 0.04794137f;
                         table_1[2] = 0.11504866f;

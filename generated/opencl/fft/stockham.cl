@@ -391,10 +391,6 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void fft_1024(
     for (int k = 0; k < 16; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 16; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int slot_1 = slot_of(0, work);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
     const float t_50 = exchange_y[slot_1];
@@ -971,10 +967,6 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void fft_1024(
     #pragma unroll
     for (int k_2 = 0; k_2 < 16; k_2++) {  // stockham.py:185
         v_x_2[k_2] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_2 = 0; k_2 < 16; k_2++) {
-        v_y_2[k_2] = 0.0f;
     }
     const int slot_5 = slot_of_1(0, work);  // stockham.py:108
     const float t_179 = exchange_x[slot_5];  // stockham.py:111
@@ -1689,10 +1681,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void fft_first_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_1 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;
     const int slot_1 = slot_of_2(line_1, j_2);  // stockham.py:108
@@ -2291,10 +2279,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void fft_later_64(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int j_2 = work >> 4;  // stockham.py:56
     const int slot_1 = slot_of_2(line, j_2);  // stockham.py:108
     const float t_49 = exchange_x[slot_1];  // stockham.py:111
@@ -2771,10 +2755,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void rfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3069,10 +3049,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void rfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -3613,10 +3589,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void rfft_1024_wide_ro
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3911,10 +3883,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void rfft_1024_wide_ro
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -4477,10 +4445,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void irfft_1024(
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -4775,10 +4739,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void irfft_1024(
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -5267,10 +5227,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void irfft_1024_wide_r
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
     }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
-    }
     const int line_2 = work >> 6;  // stockham.py:59
     const int j_2 = work & 63;
     const int slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -5565,10 +5521,6 @@ __kernel __attribute__((reqd_work_group_size(192, 1, 1))) void irfft_1024_wide_r
     #pragma unroll
     for (int k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0f;
-    }
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0f;
     }
     const int line_4 = work >> 6;  // stockham.py:59
     const int j_4 = work & 63;
@@ -6103,10 +6055,6 @@ __kernel __attribute__((reqd_work_group_size(224, 1, 1))) void fft_weighted_64(
     #pragma unroll
     for (int k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0f;
-    }
-    #pragma unroll
-    for (int k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0f;
     }
     const int line_2 = work >> 3;  // stockham.py:59
     const int j_2 = work & 7;

@@ -13,7 +13,7 @@ static inline float unit_of(float x) {
 }
 
 static inline float dot_(float a_x, float a_y, float b_x, float b_y) {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 static inline float maximum(float a, float b) {

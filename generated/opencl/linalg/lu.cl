@@ -80,10 +80,6 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void lu_small_f32(
     rows[990 + thread] = a[(matrix * params.a_extent_1 + min(30, height - 1)) * params.a_extent_2 + min(thread, width - 1)];
     rows[1023 + thread] = a[(matrix * params.a_extent_1 + min(31, height - 1)) * params.a_extent_2 + min(thread, width - 1)];
     barrier(CLK_LOCAL_MEM_FENCE);  // lu.py:44
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // lu.py:45
-        line[k] = 0.0f;
-    }
     line[0] = rows[thread * 33];  // lu.py:47
     line[1] = rows[thread * 33 + 1];
     line[2] = rows[thread * 33 + 2];
@@ -501,10 +497,6 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void lu_rows_f32(
         columns[lane * 32 + (31 - lane)] = lu[(matrix * params.lu_extent_1 + (top + last)) * params.lu_extent_2 + (top + min(lane, last))];
         barrier(CLK_LOCAL_MEM_FENCE);  // triangular.py:30
         if (col < params.lu_extent_2) {  // triangular.py:33
-            #pragma unroll
-            for (int k = 0; k < 32; k++) {  // triangular.py:34
-                line[k] = 0.0f;
-            }
             line[0] = lu[(matrix * params.lu_extent_1 + (top + row)) * params.lu_extent_2 + col];  // triangular.py:36
             line[1] = lu[(matrix * params.lu_extent_1 + (top + row_1)) * params.lu_extent_2 + col];
             line[2] = lu[(matrix * params.lu_extent_1 + (top + row_2)) * params.lu_extent_2 + col];

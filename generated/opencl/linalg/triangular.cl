@@ -105,10 +105,6 @@ __kernel __attribute__((reqd_work_group_size(32, 1, 1))) void substitute_panel_f
         }
     }
     if (col < params.x_extent_2) {  // triangular.py:33
-        #pragma unroll
-        for (int k = 0; k < 32; k++) {  // triangular.py:34
-            line[k] = 0.0f;
-        }
         line[0] = x[(matrix * params.x_extent_1 + (origin + step * row)) * params.x_extent_2 + col];  // triangular.py:36
         line[1] = x[(matrix * params.x_extent_1 + (origin + step * row_1)) * params.x_extent_2 + col];
         line[2] = x[(matrix * params.x_extent_1 + (origin + step * row_2)) * params.x_extent_2 + col];

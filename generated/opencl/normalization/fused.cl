@@ -57,12 +57,12 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
     for (int k = 0; k < 8; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] + residual_held[k] - 0.0f;  // fused.py:43
+            const float offset = x_held[k] + residual_held[k];  // fused.py:24
             squares += offset * offset;  // fused.py:45
         }
     }
     for (int col = tid + 2048; col < cols; col += 256) {  // fused.py:42
-        const float offset = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col] - 0.0f;  // fused.py:43
+        const float offset = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
         squares += offset * offset;  // fused.py:45
     }
     slots[tid] = squares;  // fused.py:47
@@ -90,7 +90,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
         const int col = tid + k * 256;
         if (col < params.x_extent_1) {
             const float total_1 = x_held[k] + residual_held[k];  // fused.py:24
-            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value = total_1 * scale;  // fused.py:72
             value *= weight[col];  // fused.py:74
             h[row * params.h_extent_1 + col] = total_1;  // fused.py:77
             out[row * params.out_extent_1 + col] = value;  // fused.py:78
@@ -98,7 +98,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
     }
     for (int col = tid + 2048; col < params.x_extent_1; col += 256) {  // fused.py:70
         const float total_1 = x[row * params.x_extent_1 + col] + residual[row * params.residual_extent_1 + col];  // fused.py:24
-        float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value = total_1 * scale;  // fused.py:72
         value *= weight[col];  // fused.py:74
         h[row * params.h_extent_1 + col] = total_1;  // fused.py:77
         out[row * params.out_extent_1 + col] = value;  // fused.py:78
@@ -168,26 +168,26 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
             const float residual_1 = residual_held[k * 4 + 1];
             const float residual_2 = residual_held[k * 4 + 2];
             const float residual_3 = residual_held[k * 4 + 3];
-            const float offset = x_0 + residual_0 - 0.0f;  // fused.py:43
+            const float offset = x_0 + residual_0;
             squares += offset * offset;  // fused.py:45
-            const float offset_1 = x_1 + residual_1 - 0.0f;  // fused.py:43
+            const float offset_1 = x_1 + residual_1;  // fused.py:24
             squares += offset_1 * offset_1;  // fused.py:45
-            const float offset_2 = x_2 + residual_2 - 0.0f;  // fused.py:43
+            const float offset_2 = x_2 + residual_2;  // fused.py:24
             squares += offset_2 * offset_2;  // fused.py:45
-            const float offset_3 = x_3 + residual_3 - 0.0f;  // fused.py:43
+            const float offset_3 = x_3 + residual_3;  // fused.py:24
             squares += offset_3 * offset_3;  // fused.py:45
         }
     }
     for (int col = tid * 4 + 2048; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // fused.py:24
         const float4 residual_run = *(__global const float4*)&residual[row * params.residual_extent_1 + col];
-        const float offset = x_run.x + residual_run.x - 0.0f;  // fused.py:43
+        const float offset = x_run.x + residual_run.x;
         squares += offset * offset;  // fused.py:45
-        const float offset_1 = x_run.y + residual_run.y - 0.0f;  // fused.py:43
+        const float offset_1 = x_run.y + residual_run.y;  // fused.py:24
         squares += offset_1 * offset_1;  // fused.py:45
-        const float offset_2 = x_run.z + residual_run.z - 0.0f;  // fused.py:43
+        const float offset_2 = x_run.z + residual_run.z;  // fused.py:24
         squares += offset_2 * offset_2;  // fused.py:45
-        const float offset_3 = x_run.w + residual_run.w - 0.0f;  // fused.py:43
+        const float offset_3 = x_run.w + residual_run.w;  // fused.py:24
         squares += offset_3 * offset_3;  // fused.py:45
     }
     slots[tid] = squares;  // fused.py:47
@@ -224,16 +224,16 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
             const float residual_3 = residual_held[k * 4 + 3];
             const float4 weight_run = *(__global const float4*)&weight[col];
             const float total_1 = x_0 + residual_0;
-            float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value = total_1 * scale;  // fused.py:72
             value *= weight_run.x;  // fused.py:74
             const float total_2 = x_1 + residual_1;  // fused.py:24
-            float value_1 = (total_2 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_1 = total_2 * scale;  // fused.py:72
             value_1 *= weight_run.y;  // fused.py:74
             const float total_3 = x_2 + residual_2;  // fused.py:24
-            float value_2 = (total_3 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_2 = total_3 * scale;  // fused.py:72
             value_2 *= weight_run.z;  // fused.py:74
             const float total_4 = x_3 + residual_3;  // fused.py:24
-            float value_3 = (total_4 - 0.0f - 0.0f) * scale;  // fused.py:72
+            float value_3 = total_4 * scale;  // fused.py:72
             value_3 *= weight_run.w;  // fused.py:74
             *(__global float4*)&h[row * params.h_extent_1 + col] = (float4)(total_1, total_2, total_3, total_4);  // fused.py:78
             *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(
@@ -249,16 +249,16 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void fused_add_rms_nor
         const float4 residual_run = *(__global const float4*)&residual[row * params.residual_extent_1 + col];
         const float4 weight_run = *(__global const float4*)&weight[col];
         const float total_1 = x_run.x + residual_run.x;
-        float value = (total_1 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value = total_1 * scale;  // fused.py:72
         value *= weight_run.x;  // fused.py:74
         const float total_2 = x_run.y + residual_run.y;  // fused.py:24
-        float value_1 = (total_2 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_1 = total_2 * scale;  // fused.py:72
         value_1 *= weight_run.y;  // fused.py:74
         const float total_3 = x_run.z + residual_run.z;  // fused.py:24
-        float value_2 = (total_3 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_2 = total_3 * scale;  // fused.py:72
         value_2 *= weight_run.z;  // fused.py:74
         const float total_4 = x_run.w + residual_run.w;  // fused.py:24
-        float value_3 = (total_4 - 0.0f - 0.0f) * scale;  // fused.py:72
+        float value_3 = total_4 * scale;  // fused.py:72
         value_3 *= weight_run.w;  // fused.py:74
         *(__global float4*)&h[row * params.h_extent_1 + col] = (float4)(total_1, total_2, total_3, total_4);  // fused.py:78
         *(__global float4*)&out[row * params.out_extent_1 + col] = (float4)(
@@ -716,12 +716,12 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void rms_norm_gated_f3
     for (int k = 0; k < 16; k++) {
         const int col = tid + k * 256;
         if (col < cols) {
-            const float offset = x_held[k] - 0.0f;  // fused.py:43
+            const float offset = x_held[k];  // fused.py:23
             squares += offset * offset;  // fused.py:45
         }
     }
     for (int col = tid + 4096; col < cols; col += 256) {  // fused.py:42
-        const float offset = x[row * params.x_extent_1 + col] - 0.0f;  // fused.py:43
+        const float offset = x[row * params.x_extent_1 + col];  // fused.py:23
         squares += offset * offset;  // fused.py:45
     }
     slots[tid] = squares;  // fused.py:47
@@ -812,30 +812,22 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void rms_norm_gated_f3
     for (int k = 0; k < 4; k++) {
         const int col = tid * 4 + k * 1024;
         if (col < cols) {
-            const float x_0 = x_held[k * 4];  // fused.py:23
-            const float x_1 = x_held[k * 4 + 1];
-            const float x_2 = x_held[k * 4 + 2];
-            const float x_3 = x_held[k * 4 + 3];
-            const float offset = x_0 - 0.0f;  // fused.py:43
+            const float offset = x_held[k * 4];  // fused.py:23
+            const float offset_1 = x_held[k * 4 + 1];
+            const float offset_2 = x_held[k * 4 + 2];
+            const float offset_3 = x_held[k * 4 + 3];
             squares += offset * offset;  // fused.py:45
-            const float offset_1 = x_1 - 0.0f;  // fused.py:43
-            squares += offset_1 * offset_1;  // fused.py:45
-            const float offset_2 = x_2 - 0.0f;  // fused.py:43
-            squares += offset_2 * offset_2;  // fused.py:45
-            const float offset_3 = x_3 - 0.0f;  // fused.py:43
-            squares += offset_3 * offset_3;  // fused.py:45
+            squares += offset_1 * offset_1;
+            squares += offset_2 * offset_2;
+            squares += offset_3 * offset_3;
         }
     }
     for (int col = tid * 4 + 4096; col < cols; col += 1024) {  // fused.py:42
         const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + col];  // fused.py:23
-        const float offset = x_run.x - 0.0f;  // fused.py:43
-        squares += offset * offset;  // fused.py:45
-        const float offset_1 = x_run.y - 0.0f;  // fused.py:43
-        squares += offset_1 * offset_1;  // fused.py:45
-        const float offset_2 = x_run.z - 0.0f;  // fused.py:43
-        squares += offset_2 * offset_2;  // fused.py:45
-        const float offset_3 = x_run.w - 0.0f;  // fused.py:43
-        squares += offset_3 * offset_3;  // fused.py:45
+        squares += x_run.x * x_run.x;  // fused.py:45
+        squares += x_run.y * x_run.y;
+        squares += x_run.z * x_run.z;
+        squares += x_run.w * x_run.w;
     }
     slots[tid] = squares;  // fused.py:47
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -91,10 +91,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void quantize_q4_0_f32
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -789,10 +785,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void quantize_q4_1_f32
     if (block >= params.threads) {
         return;
     }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
-    }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];
     values[2] = x[block * params.x_extent_1 + 2];
@@ -1388,10 +1380,6 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void quantize_q8_0_f32
     const int block = (int)get_group_id(0) * 128 + (int)get_local_id(0);
     if (block >= params.threads) {
         return;
-    }
-    #pragma unroll
-    for (int k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0f;
     }
     values[0] = x[block * params.x_extent_1];  // ggml.py:85
     values[1] = x[block * params.x_extent_1 + 1];

@@ -161,11 +161,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void matvec_q4_0_f32(
         values[31] = x[item * params.x_extent_1 + (block_2 * 32 + 31)];  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         const uint exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        const float inverse = as_float((274u - exponent) << 23u);
+        const float inverse = as_float((274u - exponent) << 23u);  // ggml_matvec.py:59
         const float turned = values[2];  // ggml_matvec.py:64
         const float plain = values[0];
         const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65
@@ -677,11 +673,7 @@ __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void matvec_q4_0_f32_wi
         values[31] = x_run_7.w;  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         const uint exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        const float inverse = as_float((274u - exponent) << 23u);
+        const float inverse = as_float((274u - exponent) << 23u);  // ggml_matvec.py:59
         const float turned = values[2];  // ggml_matvec.py:64
         const float plain = values[0];
         const float value = is_turned(block_2) ? turned : plain;  // ggml_matvec.py:65

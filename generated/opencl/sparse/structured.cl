@@ -386,11 +386,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matvec_24_f32(
         sums_3_1 += partials[k];
     }
     if (tid < min(4, params.values_extent_0 - first)) {  // structured.py:100
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0f;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;
@@ -580,11 +576,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void matvec_24_f32_wid
         sums_3_1 += partials[k];
     }
     if (tid < min(4, params.values_extent_0 - first)) {  // structured.py:100
-        #pragma unroll
-        for (int k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0f;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;

@@ -138,19 +138,19 @@ fn pow_f32(x: f32, y: f32) -> f32 {
 }
 
 fn plus(a: f32, b: f32) -> f32 {
-    return a + b;  // arithmetic.py:25
+    return a + b;  // arithmetic.py:26
 }
 
 fn minus(a: f32, b: f32) -> f32 {
-    return a - b;  // arithmetic.py:30
+    return a - b;  // arithmetic.py:31
 }
 
 fn times(a: f32, b: f32) -> f32 {
-    return a * b;  // arithmetic.py:35
+    return a * b;  // arithmetic.py:36
 }
 
 fn over(a: f32, b: f32) -> f32 {
-    return ff_divide(a, b);  // arithmetic.py:40
+    return ff_divide(a, b);  // arithmetic.py:41
 }
 
 fn maximum(a: f32, b: f32) -> f32 {
@@ -182,7 +182,7 @@ fn atan2_f32(y: f32, x: f32) -> f32 {
 }
 
 fn sum_times(a: f32, b: f32, c: f32) -> f32 {
-    return (a + b) * c;  // arithmetic.py:91
+    return (a + b) * c;  // arithmetic.py:92
 }
 
 struct power_f32_Params {

@@ -46,19 +46,19 @@ fn clipped(x: f32, low: f32, high: f32) -> f32 {
 }
 
 fn bits_of_both(a: bool, b: bool) -> bool {
-    return a & b;  // arithmetic.py:96
+    return a & b;  // arithmetic.py:97
 }
 
 fn bits_of_either(a: bool, b: bool) -> bool {
-    return a | b;  // arithmetic.py:101
+    return a | b;  // arithmetic.py:102
 }
 
 fn bits_that_differ(a: bool, b: bool) -> bool {
-    return a != b;  // arithmetic.py:106
+    return a != b;  // arithmetic.py:107
 }
 
 fn inverted(x: bool) -> bool {
-    return !x;  // arithmetic.py:121
+    return !x;  // arithmetic.py:122
 }
 
 struct equal_f32_Params {

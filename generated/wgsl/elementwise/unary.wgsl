@@ -34,12 +34,12 @@ fn copysign_f32(x: f32, sign: f32) -> f32 {
 }
 
 fn round_away(x: f32) -> f32 {
-    let whole = trunc(x);  // unary.py:71
-    return select(whole, whole + copysign_f32(1.0, x), abs(x - whole) >= 0.5);  // unary.py:72
+    let whole = trunc(x);  // unary.py:72
+    return select(whole, whole + copysign_f32(1.0, x), abs(x - whole) >= 0.5);  // unary.py:73
 }
 
 fn negated(x: f32) -> f32 {
-    return -x;  // unary.py:35
+    return -x;  // unary.py:36
 }
 
 fn isnan_f32_1(x: f32) -> bool {
@@ -54,11 +54,11 @@ fn float_sign(x: f32) -> f32 {
 }
 
 fn squared(x: f32) -> f32 {
-    return x * x;  // unary.py:55
+    return x * x;  // unary.py:56
 }
 
 fn one_over(x: f32) -> f32 {
-    return ff_divide(1.0, x);  // unary.py:60
+    return ff_divide(1.0, x);  // unary.py:61
 }
 
 fn magnitude_bits(x: f32) -> u32 {

@@ -401,9 +401,6 @@ fn fft_1024(
     for (var k = 0; k < 16; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 16; k++) {
-        v_y_1[k] = 0.0;
-    }
     let slot_1 = slot_of(0, work);  // stockham.py:108
     let t_49 = fft_1024_exchange_x[slot_1];  // stockham.py:111
     let t_50 = fft_1024_exchange_y[slot_1];
@@ -975,9 +972,6 @@ fn fft_1024(
     workgroupBarrier();  // stockham.py:197
     for (var k_2 = 0; k_2 < 16; k_2++) {  // stockham.py:185
         v_x_2[k_2] = 0.0;
-    }
-    for (var k_2 = 0; k_2 < 16; k_2++) {
-        v_y_2[k_2] = 0.0;
     }
     let slot_5 = slot_of_1(0, work);  // stockham.py:108
     let t_179 = fft_1024_exchange_x[slot_5];  // stockham.py:111
@@ -1690,9 +1684,6 @@ fn fft_first_64(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let line_1 = work >> 3u;  // stockham.py:59
     let j_2 = work & 7;
     let slot_1 = slot_of_2(line_1, j_2);  // stockham.py:108
@@ -2290,9 +2281,6 @@ fn fft_later_64(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let j_2 = work >> 4u;  // stockham.py:56
     let slot_1 = slot_of_2(line, j_2);  // stockham.py:108
     let t_49 = fft_later_64_exchange_x[slot_1];  // stockham.py:111
@@ -2770,9 +2758,6 @@ fn rfft_1024(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let line_2 = work >> 6u;  // stockham.py:59
     let j_2 = work & 63;
     let slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3064,9 +3049,6 @@ fn rfft_1024(
     workgroupBarrier();  // stockham.py:197
     for (var k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0;
-    }
-    for (var k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0;
     }
     let line_4 = work >> 6u;  // stockham.py:59
     let j_4 = work & 63;
@@ -3612,9 +3594,6 @@ fn rfft_1024_wide_rows(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let line_2 = work >> 6u;  // stockham.py:59
     let j_2 = work & 63;
     let slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -3906,9 +3885,6 @@ fn rfft_1024_wide_rows(
     workgroupBarrier();  // stockham.py:197
     for (var k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0;
-    }
-    for (var k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0;
     }
     let line_4 = work >> 6u;  // stockham.py:59
     let j_4 = work & 63;
@@ -4476,9 +4452,6 @@ fn irfft_1024(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let line_2 = work >> 6u;  // stockham.py:59
     let j_2 = work & 63;
     let slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -4770,9 +4743,6 @@ fn irfft_1024(
     workgroupBarrier();  // stockham.py:197
     for (var k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0;
-    }
-    for (var k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0;
     }
     let line_4 = work >> 6u;  // stockham.py:59
     let j_4 = work & 63;
@@ -5262,9 +5232,6 @@ fn irfft_1024_wide_rows(
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
     }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
-    }
     let line_2 = work >> 6u;  // stockham.py:59
     let j_2 = work & 63;
     let slot_1 = slot_of_3(line_2, j_2);  // stockham.py:108
@@ -5556,9 +5523,6 @@ fn irfft_1024_wide_rows(
     workgroupBarrier();  // stockham.py:197
     for (var k_1 = 0; k_1 < 8; k_1++) {  // stockham.py:185
         v_x_2[k_1] = 0.0;
-    }
-    for (var k_1 = 0; k_1 < 8; k_1++) {
-        v_y_2[k_1] = 0.0;
     }
     let line_4 = work >> 6u;  // stockham.py:59
     let j_4 = work & 63;
@@ -6094,9 +6058,6 @@ fn fft_weighted_64(
     workgroupBarrier();  // stockham.py:197
     for (var k = 0; k < 8; k++) {  // stockham.py:185
         v_x_1[k] = 0.0;
-    }
-    for (var k = 0; k < 8; k++) {
-        v_y_1[k] = 0.0;
     }
     let line_2 = work >> 3u;  // stockham.py:59
     let j_2 = work & 7;

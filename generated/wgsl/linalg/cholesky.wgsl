@@ -114,9 +114,6 @@ fn cholesky_small_f32(
     let source_31 = min(top + 31, n - 1);  // cholesky.py:31
     cholesky_small_f32_rows[1023 + thread] = cholesky_small_f32_a[(matrix * cholesky_small_f32_params.a_extent_1 + source_31) * cholesky_small_f32_params.a_extent_2 + min(top + thread, source_31)];  // cholesky.py:32
     workgroupBarrier();  // cholesky.py:33
-    for (var k = 0; k < 32; k++) {  // cholesky.py:34
-        line[k] = 0.0;
-    }
     line[0] = cholesky_small_f32_rows[thread * 33];  // cholesky.py:36
     line[1] = cholesky_small_f32_rows[thread * 33 + 1];
     line[2] = cholesky_small_f32_rows[thread * 33 + 2];
@@ -321,9 +318,6 @@ fn cholesky_panel_f32(
     let source_31 = min(start + 31, n - 1);  // cholesky.py:31
     cholesky_panel_f32_rows[(first + 31) * 33 + lane] = cholesky_panel_f32_a[(matrix * cholesky_panel_f32_params.a_extent_1 + source_31) * cholesky_panel_f32_params.a_extent_2 + min(top + lane, source_31)];  // cholesky.py:32
     workgroupBarrier();  // cholesky.py:33
-    for (var k = 0; k < 32; k++) {  // cholesky.py:34
-        line[k] = 0.0;
-    }
     line[0] = cholesky_panel_f32_rows[thread * 33];  // cholesky.py:36
     line[1] = cholesky_panel_f32_rows[thread * 33 + 1];
     line[2] = cholesky_panel_f32_rows[thread * 33 + 2];

@@ -42,7 +42,7 @@ fn unit_of(x: f32) -> f32 {
 }
 
 fn dot(a_x: f32, a_y: f32, b_x: f32, b_y: f32) -> f32 {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 fn magnitude_bits(x: f32) -> u32 {

@@ -94,9 +94,6 @@ fn lu_small_f32(
     lu_small_f32_rows[990 + thread] = lu_small_f32_a[(matrix * lu_small_f32_params.a_extent_1 + min(30, height - 1)) * lu_small_f32_params.a_extent_2 + min(thread, width - 1)];
     lu_small_f32_rows[1023 + thread] = lu_small_f32_a[(matrix * lu_small_f32_params.a_extent_1 + min(31, height - 1)) * lu_small_f32_params.a_extent_2 + min(thread, width - 1)];
     workgroupBarrier();  // lu.py:44
-    for (var k = 0; k < 32; k++) {  // lu.py:45
-        line[k] = 0.0;
-    }
     line[0] = lu_small_f32_rows[thread * 33];  // lu.py:47
     line[1] = lu_small_f32_rows[thread * 33 + 1];
     line[2] = lu_small_f32_rows[thread * 33 + 2];
@@ -527,9 +524,6 @@ fn lu_rows_f32(
         lu_rows_f32_columns[lane * 32 + (31 - lane)] = lu_rows_f32_lu[(matrix * lu_rows_f32_params.lu_extent_1 + (top + last)) * lu_rows_f32_params.lu_extent_2 + (top + min(lane, last))];
         workgroupBarrier();  // triangular.py:30
         if col < lu_rows_f32_params.lu_extent_2 {  // triangular.py:33
-            for (var k = 0; k < 32; k++) {  // triangular.py:34
-                line[k] = 0.0;
-            }
             line[0] = lu_rows_f32_lu[(matrix * lu_rows_f32_params.lu_extent_1 + (top + row)) * lu_rows_f32_params.lu_extent_2 + col];  // triangular.py:36
             line[1] = lu_rows_f32_lu[(matrix * lu_rows_f32_params.lu_extent_1 + (top + row_1)) * lu_rows_f32_params.lu_extent_2 + col];
             line[2] = lu_rows_f32_lu[(matrix * lu_rows_f32_params.lu_extent_1 + (top + row_2)) * lu_rows_f32_params.lu_extent_2 + col];

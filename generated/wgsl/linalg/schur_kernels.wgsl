@@ -75,7 +75,7 @@ fn size(z_x: f32, z_y: f32) -> f32 {
 }
 
 fn dot(a_x: f32, a_y: f32, b_x: f32, b_y: f32) -> f32 {
-    return a_x * b_x + a_y * b_y;  // language.py:322
+    return a_x * b_x + a_y * b_y;
 }
 
 fn minimum_number(a: f32, b: f32) -> f32 {

@@ -119,9 +119,6 @@ fn substitute_panel_f32(
         }
     }
     if col < substitute_panel_f32_params.x_extent_2 {  // triangular.py:33
-        for (var k = 0; k < 32; k++) {  // triangular.py:34
-            line[k] = 0.0;
-        }
         line[0] = substitute_panel_f32_x[(matrix * substitute_panel_f32_params.x_extent_1 + (origin + step * row)) * substitute_panel_f32_params.x_extent_2 + col];  // triangular.py:36
         line[1] = substitute_panel_f32_x[(matrix * substitute_panel_f32_params.x_extent_1 + (origin + step * row_1)) * substitute_panel_f32_params.x_extent_2 + col];
         line[2] = substitute_panel_f32_x[(matrix * substitute_panel_f32_params.x_extent_1 + (origin + step * row_2)) * substitute_panel_f32_params.x_extent_2 + col];

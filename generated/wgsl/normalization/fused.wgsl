@@ -81,12 +81,12 @@ fn fused_add_rms_norm_f32(
     for (var k = 0; k < 8; k++) {
         let col = tid + k * 256;
         if col < cols {
-            let offset = x_held[k] + residual_held[k] - 0.0;  // fused.py:43
+            let offset = x_held[k] + residual_held[k];  // fused.py:24
             squares += offset * offset;  // fused.py:45
         }
     }
     for (var col = tid + 2048; col < cols; col += 256) {  // fused.py:42
-        let offset = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col] + fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col] - 0.0;  // fused.py:43
+        let offset = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col] + fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col];  // fused.py:24
         squares += offset * offset;  // fused.py:45
     }
     fused_add_rms_norm_f32_slots[tid] = squares;  // fused.py:47
@@ -111,7 +111,7 @@ fn fused_add_rms_norm_f32(
         let col = tid + k * 256;
         if col < fused_add_rms_norm_f32_params.x_extent_1 {
             let total_1 = x_held[k] + residual_held[k];  // fused.py:24
-            var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+            var value = total_1 * scale;  // fused.py:72
             value *= fused_add_rms_norm_f32_weight[col];  // fused.py:74
             fused_add_rms_norm_f32_h[row * fused_add_rms_norm_f32_params.h_extent_1 + col] = total_1;  // fused.py:77
             fused_add_rms_norm_f32_out[row * fused_add_rms_norm_f32_params.out_extent_1 + col] = value;  // fused.py:78
@@ -119,7 +119,7 @@ fn fused_add_rms_norm_f32(
     }
     for (var col = tid + 2048; col < fused_add_rms_norm_f32_params.x_extent_1; col += 256) {  // fused.py:70
         let total_1 = fused_add_rms_norm_f32_x[row * fused_add_rms_norm_f32_params.x_extent_1 + col] + fused_add_rms_norm_f32_residual[row * fused_add_rms_norm_f32_params.residual_extent_1 + col];  // fused.py:24
-        var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+        var value = total_1 * scale;  // fused.py:72
         value *= fused_add_rms_norm_f32_weight[col];  // fused.py:74
         fused_add_rms_norm_f32_h[row * fused_add_rms_norm_f32_params.h_extent_1 + col] = total_1;  // fused.py:77
         fused_add_rms_norm_f32_out[row * fused_add_rms_norm_f32_params.out_extent_1 + col] = value;  // fused.py:78
@@ -195,26 +195,26 @@ fn fused_add_rms_norm_f32_wide_rows(
             let residual_1 = residual_held[k * 4 + 1];
             let residual_2 = residual_held[k * 4 + 2];
             let residual_3 = residual_held[k * 4 + 3];
-            let offset = x_0 + residual_0 - 0.0;  // fused.py:43
+            let offset = x_0 + residual_0;
             squares += offset * offset;  // fused.py:45
-            let offset_1 = x_1 + residual_1 - 0.0;  // fused.py:43
+            let offset_1 = x_1 + residual_1;  // fused.py:24
             squares += offset_1 * offset_1;  // fused.py:45
-            let offset_2 = x_2 + residual_2 - 0.0;  // fused.py:43
+            let offset_2 = x_2 + residual_2;  // fused.py:24
             squares += offset_2 * offset_2;  // fused.py:45
-            let offset_3 = x_3 + residual_3 - 0.0;  // fused.py:43
+            let offset_3 = x_3 + residual_3;  // fused.py:24
             squares += offset_3 * offset_3;  // fused.py:45
         }
     }
     for (var col = tid * 4 + 2048; col < cols; col += 1024) {  // fused.py:42
         let x_run = fused_add_rms_norm_f32_wide_rows_x[(row * fused_add_rms_norm_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:24
         let residual_run = fused_add_rms_norm_f32_wide_rows_residual[(row * fused_add_rms_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
-        let offset = x_run.x + residual_run.x - 0.0;  // fused.py:43
+        let offset = x_run.x + residual_run.x;
         squares += offset * offset;  // fused.py:45
-        let offset_1 = x_run.y + residual_run.y - 0.0;  // fused.py:43
+        let offset_1 = x_run.y + residual_run.y;  // fused.py:24
         squares += offset_1 * offset_1;  // fused.py:45
-        let offset_2 = x_run.z + residual_run.z - 0.0;  // fused.py:43
+        let offset_2 = x_run.z + residual_run.z;  // fused.py:24
         squares += offset_2 * offset_2;  // fused.py:45
-        let offset_3 = x_run.w + residual_run.w - 0.0;  // fused.py:43
+        let offset_3 = x_run.w + residual_run.w;  // fused.py:24
         squares += offset_3 * offset_3;  // fused.py:45
     }
     fused_add_rms_norm_f32_wide_rows_slots[tid] = squares;  // fused.py:47
@@ -248,16 +248,16 @@ fn fused_add_rms_norm_f32_wide_rows(
             let residual_3 = residual_held[k * 4 + 3];
             let weight_run = fused_add_rms_norm_f32_wide_rows_weight[col >> 2u];
             let total_1 = x_0 + residual_0;
-            var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+            var value = total_1 * scale;  // fused.py:72
             value *= weight_run.x;  // fused.py:74
             let total_2 = x_1 + residual_1;  // fused.py:24
-            var value_1 = (total_2 - 0.0 - 0.0) * scale;  // fused.py:72
+            var value_1 = total_2 * scale;  // fused.py:72
             value_1 *= weight_run.y;  // fused.py:74
             let total_3 = x_2 + residual_2;  // fused.py:24
-            var value_2 = (total_3 - 0.0 - 0.0) * scale;  // fused.py:72
+            var value_2 = total_3 * scale;  // fused.py:72
             value_2 *= weight_run.z;  // fused.py:74
             let total_4 = x_3 + residual_3;  // fused.py:24
-            var value_3 = (total_4 - 0.0 - 0.0) * scale;  // fused.py:72
+            var value_3 = total_4 * scale;  // fused.py:72
             value_3 *= weight_run.w;  // fused.py:74
             fused_add_rms_norm_f32_wide_rows_h[(row * fused_add_rms_norm_f32_wide_rows_params.h_extent_1 + col) >> 2u] = vec4<f32>(  // fused.py:78
                 total_1,
@@ -278,16 +278,16 @@ fn fused_add_rms_norm_f32_wide_rows(
         let residual_run = fused_add_rms_norm_f32_wide_rows_residual[(row * fused_add_rms_norm_f32_wide_rows_params.residual_extent_1 + col) >> 2u];
         let weight_run = fused_add_rms_norm_f32_wide_rows_weight[col >> 2u];
         let total_1 = x_run.x + residual_run.x;
-        var value = (total_1 - 0.0 - 0.0) * scale;  // fused.py:72
+        var value = total_1 * scale;  // fused.py:72
         value *= weight_run.x;  // fused.py:74
         let total_2 = x_run.y + residual_run.y;  // fused.py:24
-        var value_1 = (total_2 - 0.0 - 0.0) * scale;  // fused.py:72
+        var value_1 = total_2 * scale;  // fused.py:72
         value_1 *= weight_run.y;  // fused.py:74
         let total_3 = x_run.z + residual_run.z;  // fused.py:24
-        var value_2 = (total_3 - 0.0 - 0.0) * scale;  // fused.py:72
+        var value_2 = total_3 * scale;  // fused.py:72
         value_2 *= weight_run.z;  // fused.py:74
         let total_4 = x_run.w + residual_run.w;  // fused.py:24
-        var value_3 = (total_4 - 0.0 - 0.0) * scale;  // fused.py:72
+        var value_3 = total_4 * scale;  // fused.py:72
         value_3 *= weight_run.w;  // fused.py:74
         fused_add_rms_norm_f32_wide_rows_h[(row * fused_add_rms_norm_f32_wide_rows_params.h_extent_1 + col) >> 2u] = vec4<f32>(  // fused.py:78
             total_1,
@@ -762,12 +762,12 @@ fn rms_norm_gated_f32(
     for (var k = 0; k < 16; k++) {
         let col = tid + k * 256;
         if col < cols {
-            let offset = x_held[k] - 0.0;  // fused.py:43
+            let offset = x_held[k];  // fused.py:23
             squares += offset * offset;  // fused.py:45
         }
     }
     for (var col = tid + 4096; col < cols; col += 256) {  // fused.py:42
-        let offset = rms_norm_gated_f32_x[row * rms_norm_gated_f32_params.x_extent_1 + col] - 0.0;  // fused.py:43
+        let offset = rms_norm_gated_f32_x[row * rms_norm_gated_f32_params.x_extent_1 + col];  // fused.py:23
         squares += offset * offset;  // fused.py:45
     }
     rms_norm_gated_f32_slots[tid] = squares;  // fused.py:47
@@ -861,30 +861,22 @@ fn rms_norm_gated_f32_wide_rows(
     for (var k = 0; k < 4; k++) {
         let col = tid * 4 + k * 1024;
         if col < cols {
-            let x_0 = x_held[k * 4];  // fused.py:23
-            let x_1 = x_held[k * 4 + 1];
-            let x_2 = x_held[k * 4 + 2];
-            let x_3 = x_held[k * 4 + 3];
-            let offset = x_0 - 0.0;  // fused.py:43
+            let offset = x_held[k * 4];  // fused.py:23
+            let offset_1 = x_held[k * 4 + 1];
+            let offset_2 = x_held[k * 4 + 2];
+            let offset_3 = x_held[k * 4 + 3];
             squares += offset * offset;  // fused.py:45
-            let offset_1 = x_1 - 0.0;  // fused.py:43
-            squares += offset_1 * offset_1;  // fused.py:45
-            let offset_2 = x_2 - 0.0;  // fused.py:43
-            squares += offset_2 * offset_2;  // fused.py:45
-            let offset_3 = x_3 - 0.0;  // fused.py:43
-            squares += offset_3 * offset_3;  // fused.py:45
+            squares += offset_1 * offset_1;
+            squares += offset_2 * offset_2;
+            squares += offset_3 * offset_3;
         }
     }
     for (var col = tid * 4 + 4096; col < cols; col += 1024) {  // fused.py:42
         let x_run = rms_norm_gated_f32_wide_rows_x[(row * rms_norm_gated_f32_wide_rows_params.x_extent_1 + col) >> 2u];  // fused.py:23
-        let offset = x_run.x - 0.0;  // fused.py:43
-        squares += offset * offset;  // fused.py:45
-        let offset_1 = x_run.y - 0.0;  // fused.py:43
-        squares += offset_1 * offset_1;  // fused.py:45
-        let offset_2 = x_run.z - 0.0;  // fused.py:43
-        squares += offset_2 * offset_2;  // fused.py:45
-        let offset_3 = x_run.w - 0.0;  // fused.py:43
-        squares += offset_3 * offset_3;  // fused.py:45
+        squares += x_run.x * x_run.x;  // fused.py:45
+        squares += x_run.y * x_run.y;
+        squares += x_run.z * x_run.z;
+        squares += x_run.w * x_run.w;
     }
     rms_norm_gated_f32_wide_rows_slots[tid] = squares;  // fused.py:47
     workgroupBarrier();

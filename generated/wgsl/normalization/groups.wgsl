@@ -34,13 +34,13 @@ fn floor_modulo(a: i32, b: i32) -> i32 {
 }
 
 fn range_length(start: i32, stop: i32, step: i32) -> u32 {
-    if (step > 0) & (start < stop) {  // arithmetic.py:155
-        return (u32(stop) - u32(start) - 1u) / u32(step) + 1u;  // arithmetic.py:156
+    if (step > 0) & (start < stop) {  // arithmetic.py:156
+        return (u32(stop) - u32(start) - 1u) / u32(step) + 1u;  // arithmetic.py:157
     }
-    if (step < 0) & (start > stop) {  // arithmetic.py:157
-        return (u32(start) - u32(stop) - 1u) / (0u - u32(step)) + 1u;  // arithmetic.py:158
+    if (step < 0) & (start > stop) {  // arithmetic.py:158
+        return (u32(start) - u32(stop) - 1u) / (0u - u32(step)) + 1u;  // arithmetic.py:159
     }
-    return 0u;  // arithmetic.py:159
+    return 0u;  // arithmetic.py:160
 }
 
 struct group_norm_rows_f32_Params {

@@ -15,13 +15,13 @@ fn ff_exp(x: f32) -> f32 {
 }
 
 fn range_length(start: i32, stop: i32, step: i32) -> u32 {
-    if (step > 0) & (start < stop) {  // arithmetic.py:155
-        return (u32(stop) - u32(start) - 1u) / u32(step) + 1u;  // arithmetic.py:156
+    if (step > 0) & (start < stop) {  // arithmetic.py:156
+        return (u32(stop) - u32(start) - 1u) / u32(step) + 1u;  // arithmetic.py:157
     }
-    if (step < 0) & (start > stop) {  // arithmetic.py:157
-        return (u32(start) - u32(stop) - 1u) / (0u - u32(step)) + 1u;  // arithmetic.py:158
+    if (step < 0) & (start > stop) {  // arithmetic.py:158
+        return (u32(start) - u32(stop) - 1u) / (0u - u32(step)) + 1u;  // arithmetic.py:159
     }
-    return 0u;  // arithmetic.py:159
+    return 0u;  // arithmetic.py:160
 }
 
 fn sum_inside(values_0_0: f32, values_1_0: f32, values_2_0: f32, values_3_0: f32, runs_0_0: i32, runs_0_1: bool, runs_1_0: i32, runs_1_1: bool, runs_2_0: i32, runs_2_1: bool, runs_3_0: i32, runs_3_1: bool) -> f32 {
@@ -152,28 +152,24 @@ fn rms_norm_backward_f32(
                 let run_0_7 = dy_held[k_1 * 4 + 3];
                 var with_run_y = sums_y;  // row_gradients.py:152
                 var with_run_w = sums_w;
-                let d = run_0 - 0.0;  // row_gradients.py:154
                 let g = run_0_4 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:155
-                with_run_y += d * d;  // row_gradients.py:156
-                with_run_w += g * d;
+                with_run_y += run_0 * run_0;  // row_gradients.py:156
+                with_run_w += g * run_0;
                 let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
                 let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
-                let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
                 let g_1 = run_0_5 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:155
-                let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-                let with_run_w_1 = sums_w_1 + g_1 * d_1;
+                let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+                let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
                 let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
                 let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
-                let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
                 let g_2 = run_0_6 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:155
-                let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-                let with_run_w_2 = sums_w_2 + g_2 * d_2;
+                let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+                let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
                 let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
                 let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
-                let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
                 let g_3 = run_0_7 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:155
-                let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-                let with_run_w_3 = sums_w_3 + g_3 * d_3;
+                let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+                let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
                 let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
                 let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
                 sums_y = t;
@@ -203,28 +199,24 @@ fn rms_norm_backward_f32(
             let run_0_7 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_3_0];
             var with_run_y = sums_y;  // row_gradients.py:152
             var with_run_w = sums_w;
-            let d = run_0 - 0.0;  // row_gradients.py:154
             let g = run_0_4 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
             let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
-            let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
             let g_1 = run_0_5 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:155
-            let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            let with_run_w_1 = sums_w_1 + g_1 * d_1;
+            let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
             let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
-            let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
             let g_2 = run_0_6 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:155
-            let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            let with_run_w_2 = sums_w_2 + g_2 * d_2;
+            let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
             let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
-            let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
             let g_3 = run_0_7 * rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:155
-            let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            let with_run_w_3 = sums_w_3 + g_3 * d_3;
+            let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
             let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
             sums_y = t;
@@ -294,30 +286,30 @@ fn rms_norm_backward_f32(
                 let run_0_6 = dy_held[k_1 * 4 + 2];
                 let run_0_7 = dy_held[k_1 * 4 + 3];
                 if runs_0_1 {  // row_gradients.py:166
-                    let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                    let normal = run_0 * scale;  // row_gradients.py:168
                     let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:169
-                    let value = scale * (run_0_4 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                    let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                     rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                     dweight[0] = run_0_4 * normal;  // row_gradients.py:178
                 }
                 if runs_1_1 {  // row_gradients.py:166
-                    let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                    let normal = run_0_1 * scale;  // row_gradients.py:168
                     let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:169
-                    let value = scale * (run_0_5 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                    let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                     rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                     dweight[1] = run_0_5 * normal;  // row_gradients.py:178
                 }
                 if runs_2_1 {  // row_gradients.py:166
-                    let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                    let normal = run_0_2 * scale;  // row_gradients.py:168
                     let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:169
-                    let value = scale * (run_0_6 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                    let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                     rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                     dweight[2] = run_0_6 * normal;  // row_gradients.py:178
                 }
                 if runs_3_1 {  // row_gradients.py:166
-                    let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                    let normal = run_0_3 * scale;  // row_gradients.py:168
                     let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:169
-                    let value = scale * (run_0_7 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                    let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                     rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                     dweight[3] = run_0_7 * normal;  // row_gradients.py:178
                 }
@@ -361,30 +353,30 @@ fn rms_norm_backward_f32(
             let run_0_6 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_2_0];
             let run_0_7 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_3_0];
             if runs_0_1 {  // row_gradients.py:166
-                let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:168
                 let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:169
-                let value = scale * (run_0_4 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if runs_1_1 {  // row_gradients.py:166
-                let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:168
                 let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:169
-                let value = scale * (run_0_5 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if runs_2_1 {  // row_gradients.py:166
-                let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:168
                 let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:169
-                let value = scale * (run_0_6 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if runs_3_1 {  // row_gradients.py:166
-                let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:168
                 let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:169
-                let value = scale * (run_0_7 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = run_0_7 * normal;  // row_gradients.py:178
             }
@@ -1032,28 +1024,24 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_7 = dy_held[3];
             var with_run_y = sums_y;  // row_gradients.py:152
             var with_run_w = sums_w;
-            let d = run_0 - 0.0;  // row_gradients.py:154
             let g = run_0_4 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
             let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
-            let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
             let g_1 = run_0_5 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:155
-            let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            let with_run_w_1 = sums_w_1 + g_1 * d_1;
+            let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
             let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
-            let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
             let g_2 = run_0_6 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:155
-            let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            let with_run_w_2 = sums_w_2 + g_2 * d_2;
+            let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
             let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
-            let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
             let g_3 = run_0_7 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:155
-            let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            let with_run_w_3 = sums_w_3 + g_3 * d_3;
+            let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
             let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
             sums_y = t;
@@ -1082,28 +1070,24 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_7 = fused_add_rms_norm_backward_f32_dy[row * fused_add_rms_norm_backward_f32_params.dy_extent_1 + runs_3_0];
             var with_run_y = sums_y;  // row_gradients.py:152
             var with_run_w = sums_w;
-            let d = run_0 - 0.0;  // row_gradients.py:154
             let g = run_0_4 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
             let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
-            let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
             let g_1 = run_0_5 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:155
-            let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            let with_run_w_1 = sums_w_1 + g_1 * d_1;
+            let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
             let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
-            let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
             let g_2 = run_0_6 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:155
-            let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            let with_run_w_2 = sums_w_2 + g_2 * d_2;
+            let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
             let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
-            let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
             let g_3 = run_0_7 * bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:155
-            let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            let with_run_w_3 = sums_w_3 + g_3 * d_3;
+            let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
             let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
             sums_y = t;
@@ -1174,36 +1158,36 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_10 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_2_0];
             let run_0_11 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_3_0];
             if runs_0_1 {  // row_gradients.py:166
-                let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:169
-                var value = scale * (run_0_4 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_8;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if runs_1_1 {  // row_gradients.py:166
-                let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:169
-                var value = scale * (run_0_5 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_9;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if runs_2_1 {  // row_gradients.py:166
-                let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:169
-                var value = scale * (run_0_6 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_10;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if runs_3_1 {  // row_gradients.py:166
-                let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:169
-                var value = scale * (run_0_7 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_11;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
@@ -1252,36 +1236,36 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_10 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_2_0];
             let run_0_11 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_3_0];
             if runs_0_1 {  // row_gradients.py:166
-                let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:169
-                var value = scale * (run_0_4 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_8;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
                 dweight[0] = run_0_4 * normal;  // row_gradients.py:178
             }
             if runs_1_1 {  // row_gradients.py:166
-                let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:169
-                var value = scale * (run_0_5 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_9;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
                 dweight[1] = run_0_5 * normal;  // row_gradients.py:178
             }
             if runs_2_1 {  // row_gradients.py:166
-                let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:169
-                var value = scale * (run_0_6 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_10;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
                 dweight[2] = run_0_6 * normal;  // row_gradients.py:178
             }
             if runs_3_1 {  // row_gradients.py:166
-                let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:169
-                var value = scale * (run_0_7 * w - 0.0 - slope * normal);  // row_gradients.py:174
+                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
                 value += run_0_11;  // row_gradients.py:175
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;
                 fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
@@ -1426,34 +1410,30 @@ fn rms_norm_gated_backward_f32(
             var with_run_w = sums_w;
             let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
             var g = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
-            let d = run_0 - 0.0;  // row_gradients.py:154
             g *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
             let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
             let sigmoid_1 = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
             var g_1 = run_0_5 * (run_0_9 * sigmoid_1);  // row_gradients.py:96
-            let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
             g_1 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:155
-            let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            let with_run_w_1 = sums_w_1 + g_1 * d_1;
+            let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
             let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
             let sigmoid_2 = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
             var g_2 = run_0_6 * (run_0_10 * sigmoid_2);  // row_gradients.py:96
-            let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
             g_2 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:155
-            let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            let with_run_w_2 = sums_w_2 + g_2 * d_2;
+            let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
             let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
             let sigmoid_3 = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
             var g_3 = run_0_7 * (run_0_11 * sigmoid_3);  // row_gradients.py:96
-            let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
             g_3 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:155
-            let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            let with_run_w_3 = sums_w_3 + g_3 * d_3;
+            let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
             let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
             sums_y = t;
@@ -1488,34 +1468,30 @@ fn rms_norm_gated_backward_f32(
             var with_run_w = sums_w;
             let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
             var g = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
-            let d = run_0 - 0.0;  // row_gradients.py:154
             g *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:155
-            with_run_y += d * d;  // row_gradients.py:156
-            with_run_w += g * d;
+            with_run_y += run_0 * run_0;  // row_gradients.py:156
+            with_run_w += g * run_0;
             let sums_y_1 = select(sums_y, with_run_y, runs_0_1);  // row_gradients.py:157
             let sums_w_1 = select(sums_w, with_run_w, runs_0_1);
             let sigmoid_1 = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
             var g_1 = run_0_5 * (run_0_9 * sigmoid_1);  // row_gradients.py:96
-            let d_1 = run_0_1 - 0.0;  // row_gradients.py:154
             g_1 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:155
-            let with_run_y_1 = sums_y_1 + d_1 * d_1;  // row_gradients.py:156
-            let with_run_w_1 = sums_w_1 + g_1 * d_1;
+            let with_run_y_1 = sums_y_1 + run_0_1 * run_0_1;  // row_gradients.py:156
+            let with_run_w_1 = sums_w_1 + g_1 * run_0_1;
             let sums_y_2 = select(sums_y_1, with_run_y_1, runs_1_1);  // row_gradients.py:157
             let sums_w_2 = select(sums_w_1, with_run_w_1, runs_1_1);
             let sigmoid_2 = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
             var g_2 = run_0_6 * (run_0_10 * sigmoid_2);  // row_gradients.py:96
-            let d_2 = run_0_2 - 0.0;  // row_gradients.py:154
             g_2 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:155
-            let with_run_y_2 = sums_y_2 + d_2 * d_2;  // row_gradients.py:156
-            let with_run_w_2 = sums_w_2 + g_2 * d_2;
+            let with_run_y_2 = sums_y_2 + run_0_2 * run_0_2;  // row_gradients.py:156
+            let with_run_w_2 = sums_w_2 + g_2 * run_0_2;
             let sums_y_3 = select(sums_y_2, with_run_y_2, runs_2_1);  // row_gradients.py:157
             let sums_w_3 = select(sums_w_2, with_run_w_2, runs_2_1);
             let sigmoid_3 = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
             var g_3 = run_0_7 * (run_0_11 * sigmoid_3);  // row_gradients.py:96
-            let d_3 = run_0_3 - 0.0;  // row_gradients.py:154
             g_3 *= bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:155
-            let with_run_y_3 = sums_y_3 + d_3 * d_3;  // row_gradients.py:156
-            let with_run_w_3 = sums_w_3 + g_3 * d_3;
+            let with_run_y_3 = sums_y_3 + run_0_3 * run_0_3;  // row_gradients.py:156
+            let with_run_w_3 = sums_w_3 + g_3 * run_0_3;
             let t = select(sums_y_3, with_run_y_3, runs_3_1);  // row_gradients.py:157
             let t_1 = select(sums_w_3, with_run_w_3, runs_3_1);
             sums_y = t;
@@ -1586,53 +1562,53 @@ fn rms_norm_gated_backward_f32(
             let run_0_10 = other_held[2];
             let run_0_11 = other_held[3];
             if runs_0_1 {  // row_gradients.py:166
-                let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
                 let dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_4 * sigmoid * (1.0 + run_0_8 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = dnormed * normal;  // row_gradients.py:178
                 dbias[0] = dnormed;  // row_gradients.py:179
             }
             if runs_1_1 {  // row_gradients.py:166
-                let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
                 let dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_5 * sigmoid * (1.0 + run_0_9 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = dnormed * normal;  // row_gradients.py:178
                 dbias[1] = dnormed;  // row_gradients.py:179
             }
             if runs_2_1 {  // row_gradients.py:166
-                let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
                 let dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_6 * sigmoid * (1.0 + run_0_10 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = dnormed * normal;  // row_gradients.py:178
                 dbias[2] = dnormed;  // row_gradients.py:179
             }
             if runs_3_1 {  // row_gradients.py:166
-                let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
                 let dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_7 * sigmoid * (1.0 + run_0_11 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = dnormed * normal;  // row_gradients.py:178
                 dbias[3] = dnormed;  // row_gradients.py:179
@@ -1692,53 +1668,53 @@ fn rms_norm_gated_backward_f32(
             let run_0_10 = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.other_offset + (row * rms_norm_gated_backward_f32_params.other_extent_1 + runs_2_0)]);
             let run_0_11 = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.other_offset + (row * rms_norm_gated_backward_f32_params.other_extent_1 + runs_3_0)]);
             if runs_0_1 {  // row_gradients.py:166
-                let normal = (run_0 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
                 let dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_4 * sigmoid * (1.0 + run_0_8 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
                 dweight[0] = dnormed * normal;  // row_gradients.py:178
                 dbias[0] = dnormed;  // row_gradients.py:179
             }
             if runs_1_1 {  // row_gradients.py:166
-                let normal = (run_0_1 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
                 let dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_5 * sigmoid * (1.0 + run_0_9 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
                 dweight[1] = dnormed * normal;  // row_gradients.py:178
                 dbias[1] = dnormed;  // row_gradients.py:179
             }
             if runs_2_1 {  // row_gradients.py:166
-                let normal = (run_0_2 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
                 let dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_6 * sigmoid * (1.0 + run_0_10 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
                 dweight[2] = dnormed * normal;  // row_gradients.py:178
                 dbias[2] = dnormed;  // row_gradients.py:179
             }
             if runs_3_1 {  // row_gradients.py:166
-                let normal = (run_0_3 - 0.0 - 0.0) * scale;  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:168
                 let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:169
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
                 let dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_7 * sigmoid * (1.0 + run_0_11 * (1.0 - sigmoid));
                 let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:172
                 rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - 0.0 - slope * normal);  // row_gradients.py:174
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
                 rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
                 dweight[3] = dnormed * normal;  // row_gradients.py:178
                 dbias[3] = dnormed;  // row_gradients.py:179

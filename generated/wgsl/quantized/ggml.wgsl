@@ -125,9 +125,6 @@ fn quantize_q4_0_f32(
     if block >= quantize_q4_0_f32_params.threads {
         return;
     }
-    for (var k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0;
-    }
     values[0] = quantize_q4_0_f32_x[block * quantize_q4_0_f32_params.x_extent_1];  // ggml.py:85
     values[1] = quantize_q4_0_f32_x[block * quantize_q4_0_f32_params.x_extent_1 + 1];
     values[2] = quantize_q4_0_f32_x[block * quantize_q4_0_f32_params.x_extent_1 + 2];
@@ -902,9 +899,6 @@ fn quantize_q4_1_f32(
     if block >= quantize_q4_1_f32_params.threads {
         return;
     }
-    for (var k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0;
-    }
     values[0] = quantize_q4_1_f32_x[block * quantize_q4_1_f32_params.x_extent_1];  // ggml.py:85
     values[1] = quantize_q4_1_f32_x[block * quantize_q4_1_f32_params.x_extent_1 + 1];
     values[2] = quantize_q4_1_f32_x[block * quantize_q4_1_f32_params.x_extent_1 + 2];
@@ -1592,9 +1586,6 @@ fn quantize_q8_0_f32(
     let block = (i32(group_id.y) * i32(group_count.x) + i32(group_id.x)) * 128 + i32(local_index);
     if block >= quantize_q8_0_f32_params.threads {
         return;
-    }
-    for (var k = 0; k < 32; k++) {  // ggml.py:83
-        values[k] = 0.0;
     }
     values[0] = quantize_q8_0_f32_x[block * quantize_q8_0_f32_params.x_extent_1];  // ggml.py:85
     values[1] = quantize_q8_0_f32_x[block * quantize_q8_0_f32_params.x_extent_1 + 1];

@@ -152,10 +152,7 @@ fn matvec_q4_0_f32(
         values[31] = x[item * params.x_extent_1 + (block_2 * 32 + 31)];  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         let exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        let inverse = bitcast<f32>((274u - exponent) << 23u);
+        let inverse = bitcast<f32>((274u - exponent) << 23u);  // ggml_matvec.py:59
         let turned = values[2];  // ggml_matvec.py:64
         let plain = values[0];
         let value = select(plain, turned, is_turned(block_2));  // ggml_matvec.py:65
@@ -671,10 +668,7 @@ fn matvec_q4_0_f32_wide_rows(
         values[31] = x_run_7.w;  // ggml_matvec.py:56
         peak = max(peak, magnitude(values[31]));  // ggml_matvec.py:57
         let exponent = max(peak >> 23u, 21u);  // ggml_matvec.py:58
-        for (var k = 0; k < 4; k++) {  // ggml_matvec.py:59
-            bits[k] = 0u;
-        }
-        let inverse = bitcast<f32>((274u - exponent) << 23u);
+        let inverse = bitcast<f32>((274u - exponent) << 23u);  // ggml_matvec.py:59
         let turned = values[2];  // ggml_matvec.py:64
         let plain = values[0];
         let value = select(plain, turned, is_turned(block_2));  // ggml_matvec.py:65

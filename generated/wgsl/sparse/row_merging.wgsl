@@ -44,9 +44,6 @@ fn count_merged_f32(
     for (var k = 0; k < 8; k++) {
         ends[k] = 0;
     }
-    for (var k = 0; k < 8; k++) {
-        cols[k] = 0;
-    }
     let begin = count_merged_f32_indptr[row];  // row_merging.py:54
     let end = count_merged_f32_indptr[row + 1];
     let entry = min(begin, count_merged_f32_params.indices_extent_0 - 1);  // row_merging.py:56
@@ -252,9 +249,6 @@ fn merge_rows_f32(
     }
     for (var k = 0; k < 8; k++) {
         cols[k] = 0;
-    }
-    for (var k = 0; k < 8; k++) {  // row_merging.py:53
-        scales[k] = 0.0;
     }
     let begin = merge_rows_f32_indptr[row];  // row_merging.py:54
     let end = merge_rows_f32_indptr[row + 1];

@@ -409,10 +409,7 @@ fn matvec_24_f32(
         sums_3_1 += matvec_24_f32_partials[k];
     }
     if tid < min(4, matvec_24_f32_params.values_extent_0 - first) {  // structured.py:100
-        for (var k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;
@@ -601,10 +598,7 @@ fn matvec_24_f32_wide_rows(
         sums_3_1 += matvec_24_f32_wide_rows_partials[k];
     }
     if tid < min(4, matvec_24_f32_wide_rows_params.values_extent_0 - first) {  // structured.py:100
-        for (var k = 0; k < 4; k++) {  // structured.py:101
-            table[k] = 0.0;
-        }
-        table[0] = sums_0_1;
+        table[0] = sums_0_1;  // structured.py:101
         table[1] = sums_1_1;
         table[2] = sums_2_1;
         table[3] = sums_3_1;

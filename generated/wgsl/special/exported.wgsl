@@ -3940,10 +3940,7 @@ fn betainc_f32(
                     let width = ff_divide(sqrt(distance * distance + 40.0) - distance, spread);  // tails.py:161
                     var total_1 = 0.0;  // tails.py:162
                     for (var k = 11; k > -1; k--) {  // tails.py:164
-                        for (var k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
-                            table[k_1] = 0.0;
-                        }
-                        table[0] = 0.023587668;
+                        table[0] = 0.023587668;  // tails.py:165
                         table[1] = 0.05346966;
                         table[2] = 0.080039166;
                         table[3] = 0.10158371;
@@ -3956,9 +3953,6 @@ fn betainc_f32(
                         table[10] = 0.05346966;
                         table[11] = 0.023587668;
                         let t = table[k];
-                        for (var k_1 = 0; k_1 < 12; k_1++) {
-                            table_1[k_1] = 0.0;
-                        }
                         table_1[0] = 0.009219683;
                         table_1[1] = 0.04794137;
                         table_1[2] = 0.11504866;
@@ -4118,10 +4112,7 @@ fn betaincinv_f32(
                     let width = ff_divide(sqrt(distance * distance + 40.0) - distance, spread);  // tails.py:161
                     var total_1 = 0.0;  // tails.py:162
                     for (var k = 11; k > -1; k--) {  // tails.py:164
-                        for (var k_1 = 0; k_1 < 12; k_1++) {  // tails.py:165
-                            table[k_1] = 0.0;
-                        }
-                        table[0] = 0.023587668;
+                        table[0] = 0.023587668;  // tails.py:165
                         table[1] = 0.05346966;
                         table[2] = 0.080039166;
                         table[3] = 0.10158371;
@@ -4134,9 +4125,6 @@ fn betaincinv_f32(
                         table[10] = 0.05346966;
                         table[11] = 0.023587668;
                         let t = table[k];
-                        for (var k_1 = 0; k_1 < 12; k_1++) {
-                            table_1[k_1] = 0.0;
-                        }
                         table_1[0] = 0.009219683;
                         table_1[1] = 0.04794137;
                         table_1[2] = 0.11504866;
