@@ -122,7 +122,8 @@ class _Instance(Instance):
         for entry in reversed(self._entry_points.get(target.name, ())):
             if entry.tensor_maps and not all(array.size for array in request.arrays):
                 continue
-            if _runs_on(entry, target) and all(_shape_suits(p, arrays[p.array]) for p in entry.preconditions):
+            suits = all(_shape_suits(p, arrays[p.array]) for p in entry.preconditions)
+            if suits and _runs_on(entry, target, self.signature.launch == "blocks"):
                 misplaced = {
                     p.array for p in entry.preconditions if not _layout_suits(p, arrays[p.array], target)
                 }
@@ -143,10 +144,10 @@ def _aliases_to_copy(signature: Signature, groups: Sequence[int]) -> list[int] |
     return [i for i, array in enumerate(signature.arrays) if groups[i] and not array.is_written]
 
 
-def _runs_on(entry: EntryPoint, target: Target) -> bool:
+def _runs_on(entry: EntryPoint, target: Target, may_have_barriers: bool) -> bool:
     return (
         not (entry.loops and target.cuts_loops)
-        and not has_spare_lanes(entry.dispatch.group_size, target)
+        and not (may_have_barriers and has_spare_lanes(entry.dispatch.group_size, target))
         # Code for a CPU is several times as fast, and works around faults of PoCL's compiler.
         and not target.cpu
         and not (entry.portable_dots and (target.architecture >= 80 or target.simdgroup_matrices))
