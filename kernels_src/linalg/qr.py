@@ -98,16 +98,20 @@ def qr_panel(
 
 
 @ff.kernel(block="THREADS")
-def qr_reflect(
+def qr_shares(
     vectors: Array[T],
     triangles: Array[T],
     columns: Array[T],
+    shares: Array[T],
     panel: i32,
     first: i32,
     undo: bool,
     THREADS: Const[int],
 ) -> None:
-    """Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks."""
+    """How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+
+    Launch (matrices, panels from `first`) blocks.
+    """
     matrix, top, col = ff.block_id(0), panel * SIDE, (first + ff.block_id(1)) * SIDE
     products = tile.zeros((SIDE, SIDE), columns.dtype)
     for row in range(top, columns.shape[2], SIDE // 2):
@@ -115,14 +119,24 @@ def qr_reflect(
         products = tile.dot(stretch, tile.load(vectors, (matrix, top, row), (SIDE, SIDE // 2)).T, products)
     down, across = tile.rows(SIDE), tile.cols(SIDE)
     triangle = tile.gather(triangles, (matrix, panel, across if undo else down, down if undo else across))
-    shares = tile.dot(products, triangle)
-    for row in range(top, columns.shape[2], SIDE):
-        change = tile.dot(shares, tile.load(vectors, (matrix, top, row), (SIDE, SIDE)))
-        at = matrix, col + down, row + across
-        tile.scatter(columns, at, tile.gather(columns, at) - change)
+    tile.store(shares, (matrix, col, 0), tile.dot(products, triangle))
+
+
+@ff.kernel(block="THREADS")
+def qr_reflect(
+    vectors: Array[T], shares: Array[T], columns: Array[T], panel: i32, first: i32, THREADS: Const[int]
+) -> None:
+    """Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks."""
+    matrix, top, square = ff.block_id(0), panel * SIDE, (SIDE, SIDE)
+    col, row = (first + ff.block_id(1)) * SIDE, top + ff.block_id(2) * SIDE
+    weights = tile.load(shares, (matrix, col, 0), square)
+    change = tile.dot(weights, tile.load(vectors, (matrix, top, row), square))
+    at = matrix, col + tile.rows(SIDE), row + tile.cols(SIDE)
+    tile.scatter(columns, at, tile.gather(columns, at) - change)
 
 
 qr_panel_f32 = qr_panel.specialize(T=f32, THREADS=PORTABLE.panel_threads)
+qr_shares_f32 = qr_shares.specialize(T=f32, THREADS=PORTABLE.tile_threads)
 qr_reflect_f32 = qr_reflect.specialize(T=f32, THREADS=PORTABLE.tile_threads)
 
 
@@ -155,21 +169,28 @@ def _factor(a: ff.DeviceArray, q: ff.DeviceArray | None, r: ff.DeviceArray) -> N
         return
     tuning, panels = tuning_for(a.device, height), count(min(height, width), SIDE)
     factor_panel = specialized(qr_panel, THREADS=tuning.panel_threads)
-    reflect = specialized(qr_reflect, THREADS=tuning.tile_threads)
+    find_shares, take_shares = (
+        specialized(each, THREADS=tuning.tile_threads) for each in (qr_shares, qr_reflect)
+    )
     columns = a.mT.copy()
     vectors = ff.zeros((matrices, min(height, width), height), a.dtype, a.device)
     triangles = ff.empty((matrices, panels, SIDE, SIDE), a.dtype, a.device)
+    shares = ff.empty((matrices, max(width, inner), SIDE), a.dtype, a.device)
+
+    def reflect(target: ff.DeviceArray, panel: int, first: int, undo: bool) -> None:
+        if (later := count(target.shape[1], SIDE) - first) > 0:
+            find_shares(vectors, triangles, target, shares, panel, first, undo, blocks=(matrices, later))
+            below = count(height, SIDE) - panel
+            take_shares(vectors, shares, target, panel, first, blocks=(matrices, later, below))
+
     for panel in range(panels):
         factor_panel(columns, vectors, triangles, panel, blocks=matrices)
-        if later := count(width, SIDE) - panel - 1:
-            reflect(vectors, triangles, columns, panel, panel + 1, False, blocks=(matrices, later))
+        reflect(columns, panel, panel + 1, undo=False)
     triu(columns.mT[:, :inner], out=r)
     if q is not None:
         _make_identity(basis := ff.empty((matrices, inner, height), a.dtype, a.device))
         for panel in reversed(range(panels)):
-            reflect(
-                vectors, triangles, basis, panel, panel, True, blocks=(matrices, count(inner, SIDE) - panel)
-            )
+            reflect(basis, panel, panel, undo=True)
         q[...] = basis.mT
 
 
