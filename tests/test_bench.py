@@ -19,7 +19,7 @@ from fourfold.bench.results import Peer, Row, Target, check, with_mean
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     for kind in timing.SCALES:
-        monkeypatch.setitem(timing.SCALES, kind, timing.Scale(2**14, 2**18, 1, 2))
+        monkeypatch.setitem(timing.SCALES, kind, timing.Scale(2**14, 0, 1, 1))
 
 
 @pytest.fixture

@@ -480,8 +480,12 @@ def test_demo_and_devices_need_no_driver(tmp_path):
 def test_bench_hands_over_its_options_and_status(fourfold, monkeypatch):
     calls = []
     monkeypatch.setattr("fourfold.bench.run", lambda *arguments: calls.append(arguments) or 3)
-    fourfold("bench", "--json", "b.json", "--only", "norm", "--device", "opencl", status=3)
-    assert calls == [(Path("b.json"), "norm", "opencl")]
+    fourfold(
+        "bench", "--json", "b.json", "--only", "norm", "--device", "opencl", "--chart", "b.svg", status=3
+    )
+    assert calls == [(Path("b.json"), "norm", "opencl", Path("b.svg"))]
+    fourfold("bench", "--json", "b", "--chart", "./b", status=2)
+    assert len(calls) == 1
 
 
 def test_version(fourfold):
