@@ -3,6 +3,7 @@
 `FOURFOLD_TEST_DEVICES=cuda,opencl` names the devices. A missing CPU driver is a failure, not a skip.
 """
 
+import gc
 import os
 from pathlib import Path
 
@@ -52,6 +53,12 @@ def pytest_collection_modifyitems(items):
         return all(_suits(chosen.get(fixture), test) for fixture in ("device", "shader_device"))
 
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    # Compiling makes millions of objects, and searching them all for cycles took a fifth of the tests' time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def _can_be_repeated(test):
