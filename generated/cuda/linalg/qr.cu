@@ -178,19 +178,25 @@ typedef struct {
     int columns_extent_0;
     int columns_extent_1;
     int columns_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
     unsigned padding;
-} qr_reflect_f32_Params;
+    unsigned padding_1;
+} qr_shares_f32_Params;
 
-// Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks.
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
 // From qr.py:101
-extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
-    const float* vectors,
-    const float* triangles,
-    float* columns,
-    const qr_reflect_f32_Params params
+extern "C" __global__ void __launch_bounds__(128) qr_shares_f32(
+    const float* __restrict__ vectors,
+    const float* __restrict__ triangles,
+    const float* __restrict__ columns,
+    float* __restrict__ shares,
+    const qr_shares_f32_Params params
 ) {
     float products[8];
-    float stretch[4];
     __shared__ float stretch_staged[640] __attribute__((aligned(16)));
     __shared__ float vectors_staged[640] __attribute__((aligned(16)));
     float stretch_own[16];
@@ -200,45 +206,48 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
     __shared__ float triangle_staged[1024] __attribute__((aligned(16)));
     float operand_own[16];
     float triangle_own[2];
-    float shares[8];
-    __shared__ float shares_staged[1152] __attribute__((aligned(16)));
-    __shared__ float vectors_staged_1[1024] __attribute__((aligned(16)));
-    float shares_own[16];
-    float vectors_own_1[2];
-    float change[8];
-    float columns_tile[8];
+    float dot[8];
     const int block = (int)blockIdx.x;
     const int block_1 = (int)((unsigned)block % (unsigned)params.blocks_1);
     const int matrix = (int)((unsigned)block / (unsigned)params.blocks_1);
     const int tid = (int)threadIdx.x;
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int top = params.panel * 32;  // qr.py:111
+    const int top = params.panel * 32;  // qr.py:115
     const int col = (params.first + block_1) * 32;
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:112
+    for (int i = 0; i < 4; i++) {  // qr.py:116
         products[i * 2] = 0.0f;
         products[i * 2 + 1] = 0.0f;
     }
     const int line = tid >> 2;
     const int start = (tid & 3) * 4;
-    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:113
-        __syncthreads();  // qr.py:114
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float stretch_1 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + (i * 8 + thread_row)) < (unsigned)params.columns_extent_1 && (unsigned)(row + thread_col) < (unsigned)params.columns_extent_2) {
-                stretch_1 = columns[(matrix * params.columns_extent_1 + (col + (i * 8 + thread_row))) * params.columns_extent_2 + (row + thread_col)];
-            }
-            stretch[i] = stretch_1;
-        }
+    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:117
         __syncthreads();
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            stretch_staged[(i * 8 + thread_row) * 20 + thread_col] = stretch[i];
+        float stretch = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + line) < (unsigned)params.columns_extent_1 && (unsigned)(row + start) < (unsigned)params.columns_extent_2) {  // qr.py:118
+            stretch = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + start)];
         }
+        float stretch_1 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + line) < (unsigned)params.columns_extent_1 && (unsigned)(row + (start + 1)) < (unsigned)params.columns_extent_2) {
+            stretch_1 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 1))];
+        }
+        float stretch_2 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + line) < (unsigned)params.columns_extent_1 && (unsigned)(row + (start + 2)) < (unsigned)params.columns_extent_2) {
+            stretch_2 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 2))];
+        }
+        float stretch_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + line) < (unsigned)params.columns_extent_1 && (unsigned)(row + (start + 3)) < (unsigned)params.columns_extent_2) {
+            stretch_3 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 3))];
+        }
+        *(float4*)&stretch_staged[line * 20 + start] = make_float4(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
         float vectors_tile = 0.0f;
-        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start) < (unsigned)params.vectors_extent_2) {  // qr.py:115
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start) < (unsigned)params.vectors_extent_2) {  // qr.py:119
             vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start)];
         }
         float vectors_tile_1 = 0.0f;
@@ -294,7 +303,7 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
     for (int i = 0; i < 4; i++) {
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:118
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
         }
     }
     __syncthreads();
@@ -306,13 +315,13 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
         );
     }
     const int across = (tid & 7) * 4;
-    const int across_1 = across + 1;  // qr.py:116
+    const int across_1 = across + 1;  // qr.py:120
     const int across_2 = across + 2;
     const int across_3 = across + 3;
     #pragma unroll
     for (int part = 0; part < 2; part++) {
         const int down = part * 16 + (tid >> 3);
-        const int index = (params.undo != 0u) ? across : down;  // qr.py:117
+        const int index = (params.undo != 0u) ? across : down;  // qr.py:121
         const int index_1 = (params.undo != 0u) ? down : across;
         float triangle = 0.0f;
         if ((unsigned)matrix < (unsigned)params.triangles_extent_0 && (unsigned)params.panel < (unsigned)params.triangles_extent_1 && (unsigned)index < (unsigned)params.triangles_extent_2 && (unsigned)index_1 < (unsigned)params.triangles_extent_3) {
@@ -345,10 +354,10 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
     }
     __syncthreads();
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:118
+    for (int i = 0; i < 4; i++) {  // qr.py:122
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            shares[i * 2 + jj] = 0.0f;
+            dot[i * 2 + jj] = 0.0f;
         }
     }
     #pragma unroll
@@ -370,116 +379,18 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
             for (int i = 0; i < 4; i++) {
                 #pragma unroll
                 for (int jj = 0; jj < 2; jj++) {
-                    shares[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
                 }
             }
         }
     }
-    __syncthreads();
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-        *(float2*)&shares_staged[(i * 8 + thread_row) * 36 + thread_col * 2] = make_float2(
-            shares[i * 2],
-            shares[i * 2 + 1]
-        );
-    }
-    __syncthreads();
-    const int start_1 = (tid & 7) * 4;
-    const int across_4 = thread_col * 2;  // qr.py:116
-    const int across_5 = across_4 + 1;
-    const int across_6 = thread_col * 2;
-    const int across_7 = across_6 + 1;
-    for (int row = top; row < params.columns_extent_2; row += 32) {  // qr.py:119
-        __syncthreads();
-        #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            const int line_1 = part * 16 + (tid >> 3);
-            float vectors_tile = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line_1) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start_1) < (unsigned)params.vectors_extent_2) {  // qr.py:120
-                vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + start_1)];
-            }
-            float vectors_tile_1 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line_1) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 1)) < (unsigned)params.vectors_extent_2) {
-                vectors_tile_1 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 1))];
-            }
-            float vectors_tile_2 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line_1) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 2)) < (unsigned)params.vectors_extent_2) {
-                vectors_tile_2 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 2))];
-            }
-            float vectors_tile_3 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line_1) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 3)) < (unsigned)params.vectors_extent_2) {
-                vectors_tile_3 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 3))];
-            }
-            *(float4*)&vectors_staged_1[line_1 * 32 + start_1] = make_float4(
-                vectors_tile,
-                vectors_tile_1,
-                vectors_tile_2,
-                vectors_tile_3
-            );
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + (i * 8 + thread_row)) < (unsigned)params.shares_extent_1 && (unsigned)(thread_col * 2) < (unsigned)params.shares_extent_2) {
+            shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + thread_col * 2] = dot[i * 2];
         }
-        __syncthreads();
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            #pragma unroll
-            for (int jj = 0; jj < 2; jj++) {
-                change[i * 2 + jj] = 0.0f;
-            }
-        }
-        #pragma unroll
-        for (int k = 0; k < 8; k++) {
-            #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const float4 shares_staged_run = *(float4*)&shares_staged[(i * 8 + thread_row) * 36 + k * 4];
-                shares_own[i * 4] = shares_staged_run.x;
-                shares_own[i * 4 + 1] = shares_staged_run.y;
-                shares_own[i * 4 + 2] = shares_staged_run.z;
-                shares_own[i * 4 + 3] = shares_staged_run.w;
-            }
-            #pragma unroll
-            for (int kk = 0; kk < 4; kk++) {
-                const float2 vectors_staged_run = *(float2*)&vectors_staged_1[(k * 4 + kk) * 32 + thread_col * 2];
-                vectors_own_1[0] = vectors_staged_run.x;
-                vectors_own_1[1] = vectors_staged_run.y;
-                #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    #pragma unroll
-                    for (int jj = 0; jj < 2; jj++) {
-                        change[i * 2 + jj] += shares_own[i * 4 + kk] * vectors_own_1[jj];
-                    }
-                }
-            }
-        }
-        __syncthreads();  // qr.py:122
-        const int at_2 = row + across_4;  // qr.py:121
-        const int at_2_1 = row + across_5;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            float columns_tile_1 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2 < (unsigned)params.columns_extent_2) {  // qr.py:122
-                columns_tile_1 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
-            }
-            float columns_tile_2 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_1 < (unsigned)params.columns_extent_2) {
-                columns_tile_2 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1];
-            }
-            columns_tile[i * 2] = columns_tile_1;
-            columns_tile[i * 2 + 1] = columns_tile_2;
-        }
-        __syncthreads();
-        const int at_2_2 = row + across_6;  // qr.py:121
-        const int at_2_3 = row + across_7;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_2 < (unsigned)params.columns_extent_2) {  // qr.py:122
-                columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_2] = columns_tile[i * 2] - change[i * 2];
-            }
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_3 < (unsigned)params.columns_extent_2) {
-                columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_3] = columns_tile[i * 2 + 1] - change[i * 2 + 1];
-            }
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + (i * 8 + thread_row)) < (unsigned)params.shares_extent_1 && (unsigned)(thread_col * 2 + 1) < (unsigned)params.shares_extent_2) {
+            shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + (thread_col * 2 + 1)] = dot[i * 2 + 1];
         }
     }
 }
@@ -500,20 +411,26 @@ typedef struct {
     int columns_extent_0;
     int columns_extent_1;
     int columns_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
     unsigned padding;
-} qr_reflect_f32_wide_rows_Params;
+    unsigned padding_1;
+} qr_shares_f32_wide_rows_Params;
 
-// Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks.
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
 // From qr.py:101
-extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
-    const float* vectors,
-    const float* triangles,
-    float* columns,
-    const qr_reflect_f32_wide_rows_Params params
+extern "C" __global__ void __launch_bounds__(128) qr_shares_f32_wide_rows(
+    const float* __restrict__ vectors,
+    const float* __restrict__ triangles,
+    const float* __restrict__ columns,
+    float* __restrict__ shares,
+    const qr_shares_f32_wide_rows_Params params
 ) {
     float products[8];
-    float stretch[4];
     __shared__ float stretch_staged[640] __attribute__((aligned(16)));
     __shared__ float vectors_staged[640] __attribute__((aligned(16)));
     float stretch_own[16];
@@ -523,48 +440,46 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
     __shared__ float triangle_staged[1024] __attribute__((aligned(16)));
     float operand_own[16];
     float triangle_own[2];
-    float shares[8];
-    __shared__ float shares_staged[1152] __attribute__((aligned(16)));
-    __shared__ float vectors_staged_1[1024] __attribute__((aligned(16)));
-    float shares_own[16];
-    float vectors_own_1[2];
-    float change[8];
-    float columns_tile[8];
+    float dot[8];
     const int block = (int)blockIdx.x;
     const int block_1 = (int)((unsigned)block % (unsigned)params.blocks_1);
     const int matrix = (int)((unsigned)block / (unsigned)params.blocks_1);
     const int tid = (int)threadIdx.x;
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int top = params.panel * 32;  // qr.py:111
+    const int top = params.panel * 32;  // qr.py:115
     const int col = (params.first + block_1) * 32;
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:112
+    for (int i = 0; i < 4; i++) {  // qr.py:116
         products[i * 2] = 0.0f;
         products[i * 2 + 1] = 0.0f;
     }
     const int line = tid >> 2;
     const int start = (tid & 3) * 4;
-    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:113
-        __syncthreads();  // qr.py:114
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float stretch_1 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + (i * 8 + thread_row)) < (unsigned)params.columns_extent_1 && (unsigned)(row + thread_col) < (unsigned)params.columns_extent_2) {
-                stretch_1 = columns[(matrix * params.columns_extent_1 + (col + (i * 8 + thread_row))) * params.columns_extent_2 + (row + thread_col)];
-            }
-            stretch[i] = stretch_1;
-        }
+    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:117
         __syncthreads();
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            stretch_staged[(i * 8 + thread_row) * 20 + thread_col] = stretch[i];
+        float stretch = 0.0f;
+        float stretch_1 = 0.0f;
+        float stretch_2 = 0.0f;
+        float stretch_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)(col + line) < (unsigned)params.columns_extent_1 && (unsigned)(row + start) < (unsigned)params.columns_extent_2) {  // qr.py:118
+            const float4 columns_run = *(const float4*)&columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + start)];
+            stretch = columns_run.x;
+            stretch_1 = columns_run.y;
+            stretch_2 = columns_run.z;
+            stretch_3 = columns_run.w;
         }
+        *(float4*)&stretch_staged[line * 20 + start] = make_float4(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
         float vectors_tile = 0.0f;
         float vectors_tile_1 = 0.0f;
         float vectors_tile_2 = 0.0f;
         float vectors_tile_3 = 0.0f;
-        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start) < (unsigned)params.vectors_extent_2) {  // qr.py:115
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start) < (unsigned)params.vectors_extent_2) {  // qr.py:119
             const float4 vectors_run = *(const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start)];
             vectors_tile = vectors_run.x;
             vectors_tile_1 = vectors_run.y;
@@ -612,7 +527,7 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
     for (int i = 0; i < 4; i++) {
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:118
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
         }
     }
     __syncthreads();
@@ -624,13 +539,13 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
         );
     }
     const int across = (tid & 7) * 4;
-    const int across_1 = across + 1;  // qr.py:116
+    const int across_1 = across + 1;  // qr.py:120
     const int across_2 = across + 2;
     const int across_3 = across + 3;
     #pragma unroll
     for (int part = 0; part < 2; part++) {
         const int down = part * 16 + (tid >> 3);
-        const int index = (params.undo != 0u) ? across : down;  // qr.py:117
+        const int index = (params.undo != 0u) ? across : down;  // qr.py:121
         const int index_1 = (params.undo != 0u) ? down : across;
         float triangle = 0.0f;
         if ((unsigned)matrix < (unsigned)params.triangles_extent_0 && (unsigned)params.panel < (unsigned)params.triangles_extent_1 && (unsigned)index < (unsigned)params.triangles_extent_2 && (unsigned)index_1 < (unsigned)params.triangles_extent_3) {
@@ -663,10 +578,10 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
     }
     __syncthreads();
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:118
+    for (int i = 0; i < 4; i++) {  // qr.py:122
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            shares[i * 2 + jj] = 0.0f;
+            dot[i * 2 + jj] = 0.0f;
         }
     }
     #pragma unroll
@@ -688,106 +603,332 @@ extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
             for (int i = 0; i < 4; i++) {
                 #pragma unroll
                 for (int jj = 0; jj < 2; jj++) {
-                    shares[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
                 }
             }
         }
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + (i * 8 + thread_row)) < (unsigned)params.shares_extent_1 && (unsigned)(thread_col * 2) < (unsigned)params.shares_extent_2) {
+            *(float2*)&shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + thread_col * 2] = make_float2(
+                dot[i * 2],
+                dot[i * 2 + 1]
+            );
+        }
+    }
+}
+
+typedef struct {
+    int panel;
+    int first;
+    int blocks_0;
+    int blocks_1;
+    int blocks_2;
+    int vectors_extent_0;
+    int vectors_extent_1;
+    int vectors_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
+    int columns_extent_0;
+    int columns_extent_1;
+    int columns_extent_2;
+    unsigned padding;
+    unsigned padding_1;
+} qr_reflect_f32_Params;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// From qr.py:126
+extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32(
+    const float* vectors,
+    const float* shares,
+    float* columns,
+    const qr_reflect_f32_Params params
+) {
+    __shared__ float weights_staged[1152] __attribute__((aligned(16)));
+    __shared__ float vectors_staged[1024] __attribute__((aligned(16)));
+    float weights_own[16];
+    float vectors_own[2];
+    float change[8];
+    float columns_tile[8];
+    const int block = (int)blockIdx.x;
+    const int block_1 = (int)((unsigned)block % (unsigned)params.blocks_2);
+    const int block_2 = (int)((unsigned)block / (unsigned)params.blocks_2);
+    const int block_3 = (int)((unsigned)block_2 % (unsigned)params.blocks_1);
+    const int matrix = (int)((unsigned)block_2 / (unsigned)params.blocks_1);
+    const int tid = (int)threadIdx.x;
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int top = params.panel * 32;  // qr.py:130
+    const int col = (params.first + block_3) * 32;  // qr.py:131
+    const int row = top + block_1 * 32;
+    __syncthreads();
+    const int start = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float weights = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + line) < (unsigned)params.shares_extent_1 && (unsigned)start < (unsigned)params.shares_extent_2) {  // qr.py:132
+            weights = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + start];
+        }
+        float weights_1 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + line) < (unsigned)params.shares_extent_1 && (unsigned)(start + 1) < (unsigned)params.shares_extent_2) {
+            weights_1 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 1)];
+        }
+        float weights_2 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + line) < (unsigned)params.shares_extent_1 && (unsigned)(start + 2) < (unsigned)params.shares_extent_2) {
+            weights_2 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 2)];
+        }
+        float weights_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + line) < (unsigned)params.shares_extent_1 && (unsigned)(start + 3) < (unsigned)params.shares_extent_2) {
+            weights_3 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 3)];
+        }
+        *(float4*)&weights_staged[line * 36 + start] = make_float4(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    const int start_1 = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float vectors_tile = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start_1) < (unsigned)params.vectors_extent_2) {  // qr.py:133
+            vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start_1)];
+        }
+        float vectors_tile_1 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 1)) < (unsigned)params.vectors_extent_2) {
+            vectors_tile_1 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 1))];
+        }
+        float vectors_tile_2 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 2)) < (unsigned)params.vectors_extent_2) {
+            vectors_tile_2 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 2))];
+        }
+        float vectors_tile_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + (start_1 + 3)) < (unsigned)params.vectors_extent_2) {
+            vectors_tile_3 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 3))];
+        }
+        *(float4*)&vectors_staged[line * 32 + start_1] = make_float4(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
     }
     __syncthreads();
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-        *(float2*)&shares_staged[(i * 8 + thread_row) * 36 + thread_col * 2] = make_float2(
-            shares[i * 2],
-            shares[i * 2 + 1]
-        );
-    }
-    __syncthreads();
-    const int start_1 = (tid & 7) * 4;
-    const int across_4 = thread_col * 2;  // qr.py:116
-    const int across_5 = thread_col * 2;
-    for (int row = top; row < params.columns_extent_2; row += 32) {  // qr.py:119
-        __syncthreads();
         #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            const int line_1 = part * 16 + (tid >> 3);
-            float vectors_tile = 0.0f;
-            float vectors_tile_1 = 0.0f;
-            float vectors_tile_2 = 0.0f;
-            float vectors_tile_3 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line_1) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start_1) < (unsigned)params.vectors_extent_2) {  // qr.py:120
-                const float4 vectors_run = *(const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + start_1)];
-                vectors_tile = vectors_run.x;
-                vectors_tile_1 = vectors_run.y;
-                vectors_tile_2 = vectors_run.z;
-                vectors_tile_3 = vectors_run.w;
-            }
-            *(float4*)&vectors_staged_1[line_1 * 32 + start_1] = make_float4(
-                vectors_tile,
-                vectors_tile_1,
-                vectors_tile_2,
-                vectors_tile_3
-            );
+        for (int jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0f;
         }
-        __syncthreads();
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            #pragma unroll
-            for (int jj = 0; jj < 2; jj++) {
-                change[i * 2 + jj] = 0.0f;
-            }
+            const float4 weights_staged_run = *(float4*)&weights_staged[(i * 8 + thread_row) * 36 + k * 4];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
         }
         #pragma unroll
-        for (int k = 0; k < 8; k++) {
+        for (int kk = 0; kk < 4; kk++) {
+            const float2 vectors_staged_run = *(float2*)&vectors_staged[(k * 4 + kk) * 32 + thread_col * 2];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float4 shares_staged_run = *(float4*)&shares_staged[(i * 8 + thread_row) * 36 + k * 4];
-                shares_own[i * 4] = shares_staged_run.x;
-                shares_own[i * 4 + 1] = shares_staged_run.y;
-                shares_own[i * 4 + 2] = shares_staged_run.z;
-                shares_own[i * 4 + 3] = shares_staged_run.w;
-            }
-            #pragma unroll
-            for (int kk = 0; kk < 4; kk++) {
-                const float2 vectors_staged_run = *(float2*)&vectors_staged_1[(k * 4 + kk) * 32 + thread_col * 2];
-                vectors_own_1[0] = vectors_staged_run.x;
-                vectors_own_1[1] = vectors_staged_run.y;
                 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    #pragma unroll
-                    for (int jj = 0; jj < 2; jj++) {
-                        change[i * 2 + jj] += shares_own[i * 4 + kk] * vectors_own_1[jj];
-                    }
+                for (int jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
                 }
             }
         }
-        __syncthreads();  // qr.py:122
-        const int at_2 = row + across_4;  // qr.py:121
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            float columns_tile_1 = 0.0f;
-            float columns_tile_2 = 0.0f;
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2 < (unsigned)params.columns_extent_2) {  // qr.py:122
-                const float2 columns_run = *(float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
-                columns_tile_1 = columns_run.x;
-                columns_tile_2 = columns_run.y;
-            }
-            columns_tile[i * 2] = columns_tile_1;
-            columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    __syncthreads();  // qr.py:135
+    const int at_2 = row + thread_col * 2;  // qr.py:134
+    const int at_2_1 = row + (thread_col * 2 + 1);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        float columns_tile_1 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2 < (unsigned)params.columns_extent_2) {  // qr.py:135
+            columns_tile_1 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
         }
-        __syncthreads();
-        const int at_2_1 = row + across_5;  // qr.py:121
+        float columns_tile_2 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_1 < (unsigned)params.columns_extent_2) {
+            columns_tile_2 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1];
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    __syncthreads();
+    const int at_2_2 = row + thread_col * 2;  // qr.py:134
+    const int at_2_3 = row + (thread_col * 2 + 1);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_2 < (unsigned)params.columns_extent_2) {  // qr.py:135
+            columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_2] = columns_tile[i * 2] - change[i * 2];
+        }
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_3 < (unsigned)params.columns_extent_2) {
+            columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_3] = columns_tile[i * 2 + 1] - change[i * 2 + 1];
+        }
+    }
+}
+
+typedef struct {
+    int panel;
+    int first;
+    int blocks_0;
+    int blocks_1;
+    int blocks_2;
+    int vectors_extent_0;
+    int vectors_extent_1;
+    int vectors_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
+    int columns_extent_0;
+    int columns_extent_1;
+    int columns_extent_2;
+    unsigned padding;
+    unsigned padding_1;
+} qr_reflect_f32_wide_rows_Params;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From qr.py:126
+extern "C" __global__ void __launch_bounds__(128) qr_reflect_f32_wide_rows(
+    const float* vectors,
+    const float* shares,
+    float* columns,
+    const qr_reflect_f32_wide_rows_Params params
+) {
+    __shared__ float weights_staged[1152] __attribute__((aligned(16)));
+    __shared__ float vectors_staged[1024] __attribute__((aligned(16)));
+    float weights_own[16];
+    float vectors_own[2];
+    float change[8];
+    float columns_tile[8];
+    const int block = (int)blockIdx.x;
+    const int block_1 = (int)((unsigned)block % (unsigned)params.blocks_2);
+    const int block_2 = (int)((unsigned)block / (unsigned)params.blocks_2);
+    const int block_3 = (int)((unsigned)block_2 % (unsigned)params.blocks_1);
+    const int matrix = (int)((unsigned)block_2 / (unsigned)params.blocks_1);
+    const int tid = (int)threadIdx.x;
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int top = params.panel * 32;  // qr.py:130
+    const int col = (params.first + block_3) * 32;  // qr.py:131
+    const int row = top + block_1 * 32;
+    __syncthreads();
+    const int start = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float weights = 0.0f;
+        float weights_1 = 0.0f;
+        float weights_2 = 0.0f;
+        float weights_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.shares_extent_0 && (unsigned)(col + line) < (unsigned)params.shares_extent_1 && (unsigned)start < (unsigned)params.shares_extent_2) {  // qr.py:132
+            const float4 shares_run = *(const float4*)&shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + start];
+            weights = shares_run.x;
+            weights_1 = shares_run.y;
+            weights_2 = shares_run.z;
+            weights_3 = shares_run.w;
+        }
+        *(float4*)&weights_staged[line * 36 + start] = make_float4(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    const int start_1 = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float vectors_tile = 0.0f;
+        float vectors_tile_1 = 0.0f;
+        float vectors_tile_2 = 0.0f;
+        float vectors_tile_3 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.vectors_extent_0 && (unsigned)(top + line) < (unsigned)params.vectors_extent_1 && (unsigned)(row + start_1) < (unsigned)params.vectors_extent_2) {  // qr.py:133
+            const float4 vectors_run = *(const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start_1)];
+            vectors_tile = vectors_run.x;
+            vectors_tile_1 = vectors_run.y;
+            vectors_tile_2 = vectors_run.z;
+            vectors_tile_3 = vectors_run.w;
+        }
+        *(float4*)&vectors_staged[line * 32 + start_1] = make_float4(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
+    }
+    __syncthreads();
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
         #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_1 < (unsigned)params.columns_extent_2) {  // qr.py:122
-                *(float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1] = make_float2(
-                    columns_tile[i * 2] - change[i * 2],
-                    columns_tile[i * 2 + 1] - change[i * 2 + 1]
-                );
+        for (int jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0f;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float4 weights_staged_run = *(float4*)&weights_staged[(i * 8 + thread_row) * 36 + k * 4];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
+        }
+        #pragma unroll
+        for (int kk = 0; kk < 4; kk++) {
+            const float2 vectors_staged_run = *(float2*)&vectors_staged[(k * 4 + kk) * 32 + thread_col * 2];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                #pragma unroll
+                for (int jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
+                }
             }
+        }
+    }
+    __syncthreads();  // qr.py:135
+    const int at_2 = row + thread_col * 2;  // qr.py:134
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        float columns_tile_1 = 0.0f;
+        float columns_tile_2 = 0.0f;
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2 < (unsigned)params.columns_extent_2) {  // qr.py:135
+            const float2 columns_run = *(float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
+            columns_tile_1 = columns_run.x;
+            columns_tile_2 = columns_run.y;
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    __syncthreads();
+    const int at_2_1 = row + thread_col * 2;  // qr.py:134
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if ((unsigned)matrix < (unsigned)params.columns_extent_0 && (unsigned)at_1 < (unsigned)params.columns_extent_1 && (unsigned)at_2_1 < (unsigned)params.columns_extent_2) {  // qr.py:135
+            *(float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1] = make_float2(
+                columns_tile[i * 2] - change[i * 2],
+                columns_tile[i * 2 + 1] - change[i * 2 + 1]
+            );
         }
     }
 }

@@ -28,19 +28,19 @@ typedef struct {
     int out_extent_3;
     uint padding;
     uint padding_1;
-} depthwise_conv2d_3x3_f32_Params_;
+} depthwise_conv2d_3x3_f32_Params;
 
 // w is (rows, columns, filters). Launch out's shape over the patch's, rounding the rows up.
 //
 // The patch divides the columns and the channels. Without CHANNELS_LAST, x and out have theirs first.
 // From depthwise.py:48
 [[max_total_threads_per_threadgroup(128)]]
-kernel void depthwise_conv2d_3x3_f32_(
+kernel void depthwise_conv2d_3x3_f32(
     device const float* x [[buffer(0)]],
     device const float* w [[buffer(1)]],
     device const float* bias [[buffer(2)]],
     device float* out [[buffer(3)]],
-    constant depthwise_conv2d_3x3_f32_Params_& params [[buffer(4)]],
+    constant depthwise_conv2d_3x3_f32_Params& params [[buffer(4)]],
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {
@@ -243,7 +243,7 @@ typedef struct {
     int parts_extent_3;
     uint padding;
     uint padding_1;
-} depthwise_weight_gradient_f32_Params_;
+} depthwise_weight_gradient_f32_Params;
 
 // parts[i] (rows, columns, filters) is the weights' gradient from the ith stretch of dy's pixels.
 //
@@ -251,11 +251,11 @@ typedef struct {
 // numbers. A thread takes ROWS of dy at a time, and that divides its height.
 // From depthwise.py:114
 [[max_total_threads_per_threadgroup(128)]]
-kernel void depthwise_weight_gradient_f32_(
+kernel void depthwise_weight_gradient_f32(
     device const float* x [[buffer(0)]],
     device const float* dy [[buffer(1)]],
     device float* parts [[buffer(2)]],
-    constant depthwise_weight_gradient_f32_Params_& params [[buffer(3)]],
+    constant depthwise_weight_gradient_f32_Params& params [[buffer(3)]],
     uint local_index [[thread_index_in_threadgroup]],
     uint3 group_id [[threadgroup_position_in_grid]]
 ) {

@@ -177,19 +177,25 @@ typedef struct {
     int columns_extent_0;
     int columns_extent_1;
     int columns_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
     uint padding;
-} qr_reflect_f32_Params;
+    uint padding_1;
+} qr_shares_f32_Params;
 
-// Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks.
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
 // From qr.py:101
-__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
-    __global const float* vectors,
-    __global const float* triangles,
-    __global float* columns,
-    const qr_reflect_f32_Params params
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_shares_f32(
+    __global const float* restrict vectors,
+    __global const float* restrict triangles,
+    __global const float* restrict columns,
+    __global float* restrict shares,
+    const qr_shares_f32_Params params
 ) {
     float products[8];
-    float stretch[4];
     __local float stretch_staged[640] __attribute__((aligned(16)));
     __local float vectors_staged[640] __attribute__((aligned(16)));
     float stretch_own[16];
@@ -199,45 +205,48 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
     __local float triangle_staged[1024] __attribute__((aligned(16)));
     float operand_own[16];
     float triangle_own[2];
-    float shares[8];
-    __local float shares_staged[1152] __attribute__((aligned(16)));
-    __local float vectors_staged_1[1024] __attribute__((aligned(16)));
-    float shares_own[16];
-    float vectors_own_1[2];
-    float change[8];
-    float columns_tile[8];
+    float dot[8];
     const int block = (int)get_group_id(0);
     const int block_1 = (int)((uint)block % (uint)params.blocks_1);
     const int matrix = (int)((uint)block / (uint)params.blocks_1);
     const int tid = (int)get_local_id(0);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int top = params.panel * 32;  // qr.py:111
+    const int top = params.panel * 32;  // qr.py:115
     const int col = (params.first + block_1) * 32;
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:112
+    for (int i = 0; i < 4; i++) {  // qr.py:116
         products[i * 2] = 0.0f;
         products[i * 2 + 1] = 0.0f;
     }
     const int line = tid >> 2;
     const int start = (tid & 3) * 4;
-    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:113
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:114
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float stretch_1 = 0.0f;
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + (i * 8 + thread_row)) < (uint)params.columns_extent_1 && (uint)(row + thread_col) < (uint)params.columns_extent_2) {
-                stretch_1 = columns[(matrix * params.columns_extent_1 + (col + (i * 8 + thread_row))) * params.columns_extent_2 + (row + thread_col)];
-            }
-            stretch[i] = stretch_1;
-        }
+    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:117
         barrier(CLK_LOCAL_MEM_FENCE);
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            stretch_staged[(i * 8 + thread_row) * 20 + thread_col] = stretch[i];
+        float stretch = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + line) < (uint)params.columns_extent_1 && (uint)(row + start) < (uint)params.columns_extent_2) {  // qr.py:118
+            stretch = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + start)];
         }
+        float stretch_1 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + line) < (uint)params.columns_extent_1 && (uint)(row + (start + 1)) < (uint)params.columns_extent_2) {
+            stretch_1 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 1))];
+        }
+        float stretch_2 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + line) < (uint)params.columns_extent_1 && (uint)(row + (start + 2)) < (uint)params.columns_extent_2) {
+            stretch_2 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 2))];
+        }
+        float stretch_3 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + line) < (uint)params.columns_extent_1 && (uint)(row + (start + 3)) < (uint)params.columns_extent_2) {
+            stretch_3 = columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + (start + 3))];
+        }
+        *(__local float4*)&stretch_staged[line * 20 + start] = (float4)(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
         float vectors_tile = 0.0f;
-        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start) < (uint)params.vectors_extent_2) {  // qr.py:115
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start) < (uint)params.vectors_extent_2) {  // qr.py:119
             vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start)];
         }
         float vectors_tile_1 = 0.0f;
@@ -293,7 +302,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
     for (int i = 0; i < 4; i++) {
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:118
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -305,13 +314,13 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
         );
     }
     const int across = (tid & 7) * 4;
-    const int across_1 = across + 1;  // qr.py:116
+    const int across_1 = across + 1;  // qr.py:120
     const int across_2 = across + 2;
     const int across_3 = across + 3;
     #pragma unroll
     for (int part = 0; part < 2; part++) {
         const int down = part * 16 + (tid >> 3);
-        const int index = (params.undo != 0u) ? across : down;  // qr.py:117
+        const int index = (params.undo != 0u) ? across : down;  // qr.py:121
         const int index_1 = (params.undo != 0u) ? down : across;
         float triangle = 0.0f;
         if ((uint)matrix < (uint)params.triangles_extent_0 && (uint)params.panel < (uint)params.triangles_extent_1 && (uint)index < (uint)params.triangles_extent_2 && (uint)index_1 < (uint)params.triangles_extent_3) {
@@ -344,10 +353,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:118
+    for (int i = 0; i < 4; i++) {  // qr.py:122
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            shares[i * 2 + jj] = 0.0f;
+            dot[i * 2 + jj] = 0.0f;
         }
     }
     #pragma unroll
@@ -369,116 +378,18 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
             for (int i = 0; i < 4; i++) {
                 #pragma unroll
                 for (int jj = 0; jj < 2; jj++) {
-                    shares[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
                 }
             }
         }
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-        *(__local float2*)&shares_staged[(i * 8 + thread_row) * 36 + thread_col * 2] = (float2)(
-            shares[i * 2],
-            shares[i * 2 + 1]
-        );
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    const int start_1 = (tid & 7) * 4;
-    const int across_4 = thread_col * 2;  // qr.py:116
-    const int across_5 = across_4 + 1;
-    const int across_6 = thread_col * 2;
-    const int across_7 = across_6 + 1;
-    for (int row = top; row < params.columns_extent_2; row += 32) {  // qr.py:119
-        barrier(CLK_LOCAL_MEM_FENCE);
-        #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            const int line_1 = part * 16 + (tid >> 3);
-            float vectors_tile = 0.0f;
-            if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line_1) < (uint)params.vectors_extent_1 && (uint)(row + start_1) < (uint)params.vectors_extent_2) {  // qr.py:120
-                vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + start_1)];
-            }
-            float vectors_tile_1 = 0.0f;
-            if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line_1) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 1)) < (uint)params.vectors_extent_2) {
-                vectors_tile_1 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 1))];
-            }
-            float vectors_tile_2 = 0.0f;
-            if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line_1) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 2)) < (uint)params.vectors_extent_2) {
-                vectors_tile_2 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 2))];
-            }
-            float vectors_tile_3 = 0.0f;
-            if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line_1) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 3)) < (uint)params.vectors_extent_2) {
-                vectors_tile_3 = vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + (start_1 + 3))];
-            }
-            *(__local float4*)&vectors_staged_1[line_1 * 32 + start_1] = (float4)(
-                vectors_tile,
-                vectors_tile_1,
-                vectors_tile_2,
-                vectors_tile_3
-            );
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + (i * 8 + thread_row)) < (uint)params.shares_extent_1 && (uint)(thread_col * 2) < (uint)params.shares_extent_2) {
+            shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + thread_col * 2] = dot[i * 2];
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            #pragma unroll
-            for (int jj = 0; jj < 2; jj++) {
-                change[i * 2 + jj] = 0.0f;
-            }
-        }
-        #pragma unroll
-        for (int k = 0; k < 8; k++) {
-            #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const float4 shares_staged_run = *(__local float4*)&shares_staged[(i * 8 + thread_row) * 36 + k * 4];
-                shares_own[i * 4] = shares_staged_run.x;
-                shares_own[i * 4 + 1] = shares_staged_run.y;
-                shares_own[i * 4 + 2] = shares_staged_run.z;
-                shares_own[i * 4 + 3] = shares_staged_run.w;
-            }
-            #pragma unroll
-            for (int kk = 0; kk < 4; kk++) {
-                const float2 vectors_staged_run = *(__local float2*)&vectors_staged_1[(k * 4 + kk) * 32 + thread_col * 2];
-                vectors_own_1[0] = vectors_staged_run.x;
-                vectors_own_1[1] = vectors_staged_run.y;
-                #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    #pragma unroll
-                    for (int jj = 0; jj < 2; jj++) {
-                        change[i * 2 + jj] += shares_own[i * 4 + kk] * vectors_own_1[jj];
-                    }
-                }
-            }
-        }
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:122
-        const int at_2 = row + across_4;  // qr.py:121
-        const int at_2_1 = row + across_5;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            float columns_tile_1 = 0.0f;
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2 < (uint)params.columns_extent_2) {  // qr.py:122
-                columns_tile_1 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
-            }
-            float columns_tile_2 = 0.0f;
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_1 < (uint)params.columns_extent_2) {
-                columns_tile_2 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1];
-            }
-            columns_tile[i * 2] = columns_tile_1;
-            columns_tile[i * 2 + 1] = columns_tile_2;
-        }
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        const int at_2_2 = row + across_6;  // qr.py:121
-        const int at_2_3 = row + across_7;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_2 < (uint)params.columns_extent_2) {  // qr.py:122
-                columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_2] = columns_tile[i * 2] - change[i * 2];
-            }
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_3 < (uint)params.columns_extent_2) {
-                columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_3] = columns_tile[i * 2 + 1] - change[i * 2 + 1];
-            }
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + (i * 8 + thread_row)) < (uint)params.shares_extent_1 && (uint)(thread_col * 2 + 1) < (uint)params.shares_extent_2) {
+            shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + (thread_col * 2 + 1)] = dot[i * 2 + 1];
         }
     }
 }
@@ -499,20 +410,26 @@ typedef struct {
     int columns_extent_0;
     int columns_extent_1;
     int columns_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
     uint padding;
-} qr_reflect_f32_wide_rows_Params;
+    uint padding_1;
+} qr_shares_f32_wide_rows_Params;
 
-// Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks.
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
 // A faster form, for rows whose length is a multiple of 16 bytes.
 // From qr.py:101
-__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wide_rows(
-    __global const float* vectors,
-    __global const float* triangles,
-    __global float* columns,
-    const qr_reflect_f32_wide_rows_Params params
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_shares_f32_wide_rows(
+    __global const float* restrict vectors,
+    __global const float* restrict triangles,
+    __global const float* restrict columns,
+    __global float* restrict shares,
+    const qr_shares_f32_wide_rows_Params params
 ) {
     float products[8];
-    float stretch[4];
     __local float stretch_staged[640] __attribute__((aligned(16)));
     __local float vectors_staged[640] __attribute__((aligned(16)));
     float stretch_own[16];
@@ -522,48 +439,46 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wi
     __local float triangle_staged[1024] __attribute__((aligned(16)));
     float operand_own[16];
     float triangle_own[2];
-    float shares[8];
-    __local float shares_staged[1152] __attribute__((aligned(16)));
-    __local float vectors_staged_1[1024] __attribute__((aligned(16)));
-    float shares_own[16];
-    float vectors_own_1[2];
-    float change[8];
-    float columns_tile[8];
+    float dot[8];
     const int block = (int)get_group_id(0);
     const int block_1 = (int)((uint)block % (uint)params.blocks_1);
     const int matrix = (int)((uint)block / (uint)params.blocks_1);
     const int tid = (int)get_local_id(0);
     const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
     const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
-    const int top = params.panel * 32;  // qr.py:111
+    const int top = params.panel * 32;  // qr.py:115
     const int col = (params.first + block_1) * 32;
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:112
+    for (int i = 0; i < 4; i++) {  // qr.py:116
         products[i * 2] = 0.0f;
         products[i * 2 + 1] = 0.0f;
     }
     const int line = tid >> 2;
     const int start = (tid & 3) * 4;
-    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:113
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:114
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float stretch_1 = 0.0f;
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + (i * 8 + thread_row)) < (uint)params.columns_extent_1 && (uint)(row + thread_col) < (uint)params.columns_extent_2) {
-                stretch_1 = columns[(matrix * params.columns_extent_1 + (col + (i * 8 + thread_row))) * params.columns_extent_2 + (row + thread_col)];
-            }
-            stretch[i] = stretch_1;
-        }
+    for (int row = top; row < params.columns_extent_2; row += 16) {  // qr.py:117
         barrier(CLK_LOCAL_MEM_FENCE);
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            stretch_staged[(i * 8 + thread_row) * 20 + thread_col] = stretch[i];
+        float stretch = 0.0f;
+        float stretch_1 = 0.0f;
+        float stretch_2 = 0.0f;
+        float stretch_3 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)(col + line) < (uint)params.columns_extent_1 && (uint)(row + start) < (uint)params.columns_extent_2) {  // qr.py:118
+            const float4 columns_run = *(__global const float4*)&columns[(matrix * params.columns_extent_1 + (col + line)) * params.columns_extent_2 + (row + start)];
+            stretch = columns_run.x;
+            stretch_1 = columns_run.y;
+            stretch_2 = columns_run.z;
+            stretch_3 = columns_run.w;
         }
+        *(__local float4*)&stretch_staged[line * 20 + start] = (float4)(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
         float vectors_tile = 0.0f;
         float vectors_tile_1 = 0.0f;
         float vectors_tile_2 = 0.0f;
         float vectors_tile_3 = 0.0f;
-        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start) < (uint)params.vectors_extent_2) {  // qr.py:115
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start) < (uint)params.vectors_extent_2) {  // qr.py:119
             const float4 vectors_run = *(__global const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start)];
             vectors_tile = vectors_run.x;
             vectors_tile_1 = vectors_run.y;
@@ -611,7 +526,7 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wi
     for (int i = 0; i < 4; i++) {
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:118
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -623,13 +538,13 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wi
         );
     }
     const int across = (tid & 7) * 4;
-    const int across_1 = across + 1;  // qr.py:116
+    const int across_1 = across + 1;  // qr.py:120
     const int across_2 = across + 2;
     const int across_3 = across + 3;
     #pragma unroll
     for (int part = 0; part < 2; part++) {
         const int down = part * 16 + (tid >> 3);
-        const int index = (params.undo != 0u) ? across : down;  // qr.py:117
+        const int index = (params.undo != 0u) ? across : down;  // qr.py:121
         const int index_1 = (params.undo != 0u) ? down : across;
         float triangle = 0.0f;
         if ((uint)matrix < (uint)params.triangles_extent_0 && (uint)params.panel < (uint)params.triangles_extent_1 && (uint)index < (uint)params.triangles_extent_2 && (uint)index_1 < (uint)params.triangles_extent_3) {
@@ -662,10 +577,10 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wi
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     #pragma unroll
-    for (int i = 0; i < 4; i++) {  // qr.py:118
+    for (int i = 0; i < 4; i++) {  // qr.py:122
         #pragma unroll
         for (int jj = 0; jj < 2; jj++) {
-            shares[i * 2 + jj] = 0.0f;
+            dot[i * 2 + jj] = 0.0f;
         }
     }
     #pragma unroll
@@ -687,106 +602,332 @@ __kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wi
             for (int i = 0; i < 4; i++) {
                 #pragma unroll
                 for (int jj = 0; jj < 2; jj++) {
-                    shares[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
                 }
             }
         }
+    }
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + (i * 8 + thread_row)) < (uint)params.shares_extent_1 && (uint)(thread_col * 2) < (uint)params.shares_extent_2) {
+            *(__global float2*)&shares[(matrix * params.shares_extent_1 + (col + (i * 8 + thread_row))) * params.shares_extent_2 + thread_col * 2] = (float2)(
+                dot[i * 2],
+                dot[i * 2 + 1]
+            );
+        }
+    }
+}
+
+typedef struct {
+    int panel;
+    int first;
+    int blocks_0;
+    int blocks_1;
+    int blocks_2;
+    int vectors_extent_0;
+    int vectors_extent_1;
+    int vectors_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
+    int columns_extent_0;
+    int columns_extent_1;
+    int columns_extent_2;
+    uint padding;
+    uint padding_1;
+} qr_reflect_f32_Params;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// From qr.py:126
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32(
+    __global const float* vectors,
+    __global const float* shares,
+    __global float* columns,
+    const qr_reflect_f32_Params params
+) {
+    __local float weights_staged[1152] __attribute__((aligned(16)));
+    __local float vectors_staged[1024] __attribute__((aligned(16)));
+    float weights_own[16];
+    float vectors_own[2];
+    float change[8];
+    float columns_tile[8];
+    const int block = (int)get_group_id(0);
+    const int block_1 = (int)((uint)block % (uint)params.blocks_2);
+    const int block_2 = (int)((uint)block / (uint)params.blocks_2);
+    const int block_3 = (int)((uint)block_2 % (uint)params.blocks_1);
+    const int matrix = (int)((uint)block_2 / (uint)params.blocks_1);
+    const int tid = (int)get_local_id(0);
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int top = params.panel * 32;  // qr.py:130
+    const int col = (params.first + block_3) * 32;  // qr.py:131
+    const int row = top + block_1 * 32;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int start = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float weights = 0.0f;
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + line) < (uint)params.shares_extent_1 && (uint)start < (uint)params.shares_extent_2) {  // qr.py:132
+            weights = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + start];
+        }
+        float weights_1 = 0.0f;
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + line) < (uint)params.shares_extent_1 && (uint)(start + 1) < (uint)params.shares_extent_2) {
+            weights_1 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 1)];
+        }
+        float weights_2 = 0.0f;
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + line) < (uint)params.shares_extent_1 && (uint)(start + 2) < (uint)params.shares_extent_2) {
+            weights_2 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 2)];
+        }
+        float weights_3 = 0.0f;
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + line) < (uint)params.shares_extent_1 && (uint)(start + 3) < (uint)params.shares_extent_2) {
+            weights_3 = shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + (start + 3)];
+        }
+        *(__local float4*)&weights_staged[line * 36 + start] = (float4)(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    const int start_1 = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float vectors_tile = 0.0f;
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start_1) < (uint)params.vectors_extent_2) {  // qr.py:133
+            vectors_tile = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start_1)];
+        }
+        float vectors_tile_1 = 0.0f;
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 1)) < (uint)params.vectors_extent_2) {
+            vectors_tile_1 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 1))];
+        }
+        float vectors_tile_2 = 0.0f;
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 2)) < (uint)params.vectors_extent_2) {
+            vectors_tile_2 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 2))];
+        }
+        float vectors_tile_3 = 0.0f;
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + (start_1 + 3)) < (uint)params.vectors_extent_2) {
+            vectors_tile_3 = vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + (start_1 + 3))];
+        }
+        *(__local float4*)&vectors_staged[line * 32 + start_1] = (float4)(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-        *(__local float2*)&shares_staged[(i * 8 + thread_row) * 36 + thread_col * 2] = (float2)(
-            shares[i * 2],
-            shares[i * 2 + 1]
-        );
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    const int start_1 = (tid & 7) * 4;
-    const int across_4 = thread_col * 2;  // qr.py:116
-    const int across_5 = thread_col * 2;
-    for (int row = top; row < params.columns_extent_2; row += 32) {  // qr.py:119
-        barrier(CLK_LOCAL_MEM_FENCE);
         #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            const int line_1 = part * 16 + (tid >> 3);
-            float vectors_tile = 0.0f;
-            float vectors_tile_1 = 0.0f;
-            float vectors_tile_2 = 0.0f;
-            float vectors_tile_3 = 0.0f;
-            if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line_1) < (uint)params.vectors_extent_1 && (uint)(row + start_1) < (uint)params.vectors_extent_2) {  // qr.py:120
-                const float4 vectors_run = *(__global const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line_1)) * params.vectors_extent_2 + (row + start_1)];
-                vectors_tile = vectors_run.x;
-                vectors_tile_1 = vectors_run.y;
-                vectors_tile_2 = vectors_run.z;
-                vectors_tile_3 = vectors_run.w;
-            }
-            *(__local float4*)&vectors_staged_1[line_1 * 32 + start_1] = (float4)(
-                vectors_tile,
-                vectors_tile_1,
-                vectors_tile_2,
-                vectors_tile_3
-            );
+        for (int jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0f;
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            #pragma unroll
-            for (int jj = 0; jj < 2; jj++) {
-                change[i * 2 + jj] = 0.0f;
-            }
+            const float4 weights_staged_run = *(__local float4*)&weights_staged[(i * 8 + thread_row) * 36 + k * 4];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
         }
         #pragma unroll
-        for (int k = 0; k < 8; k++) {
+        for (int kk = 0; kk < 4; kk++) {
+            const float2 vectors_staged_run = *(__local float2*)&vectors_staged[(k * 4 + kk) * 32 + thread_col * 2];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float4 shares_staged_run = *(__local float4*)&shares_staged[(i * 8 + thread_row) * 36 + k * 4];
-                shares_own[i * 4] = shares_staged_run.x;
-                shares_own[i * 4 + 1] = shares_staged_run.y;
-                shares_own[i * 4 + 2] = shares_staged_run.z;
-                shares_own[i * 4 + 3] = shares_staged_run.w;
-            }
-            #pragma unroll
-            for (int kk = 0; kk < 4; kk++) {
-                const float2 vectors_staged_run = *(__local float2*)&vectors_staged_1[(k * 4 + kk) * 32 + thread_col * 2];
-                vectors_own_1[0] = vectors_staged_run.x;
-                vectors_own_1[1] = vectors_staged_run.y;
                 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    #pragma unroll
-                    for (int jj = 0; jj < 2; jj++) {
-                        change[i * 2 + jj] += shares_own[i * 4 + kk] * vectors_own_1[jj];
-                    }
+                for (int jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
                 }
             }
         }
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:122
-        const int at_2 = row + across_4;  // qr.py:121
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            float columns_tile_1 = 0.0f;
-            float columns_tile_2 = 0.0f;
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2 < (uint)params.columns_extent_2) {  // qr.py:122
-                const float2 columns_run = *(__global float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
-                columns_tile_1 = columns_run.x;
-                columns_tile_2 = columns_run.y;
-            }
-            columns_tile[i * 2] = columns_tile_1;
-            columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:135
+    const int at_2 = row + thread_col * 2;  // qr.py:134
+    const int at_2_1 = row + (thread_col * 2 + 1);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        float columns_tile_1 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2 < (uint)params.columns_extent_2) {  // qr.py:135
+            columns_tile_1 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
         }
-        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        const int at_2_1 = row + across_5;  // qr.py:121
+        float columns_tile_2 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_1 < (uint)params.columns_extent_2) {
+            columns_tile_2 = columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1];
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    const int at_2_2 = row + thread_col * 2;  // qr.py:134
+    const int at_2_3 = row + (thread_col * 2 + 1);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_2 < (uint)params.columns_extent_2) {  // qr.py:135
+            columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_2] = columns_tile[i * 2] - change[i * 2];
+        }
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_3 < (uint)params.columns_extent_2) {
+            columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_3] = columns_tile[i * 2 + 1] - change[i * 2 + 1];
+        }
+    }
+}
+
+typedef struct {
+    int panel;
+    int first;
+    int blocks_0;
+    int blocks_1;
+    int blocks_2;
+    int vectors_extent_0;
+    int vectors_extent_1;
+    int vectors_extent_2;
+    int shares_extent_0;
+    int shares_extent_1;
+    int shares_extent_2;
+    int columns_extent_0;
+    int columns_extent_1;
+    int columns_extent_2;
+    uint padding;
+    uint padding_1;
+} qr_reflect_f32_wide_rows_Params;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From qr.py:126
+__kernel __attribute__((reqd_work_group_size(128, 1, 1))) void qr_reflect_f32_wide_rows(
+    __global const float* vectors,
+    __global const float* shares,
+    __global float* columns,
+    const qr_reflect_f32_wide_rows_Params params
+) {
+    __local float weights_staged[1152] __attribute__((aligned(16)));
+    __local float vectors_staged[1024] __attribute__((aligned(16)));
+    float weights_own[16];
+    float vectors_own[2];
+    float change[8];
+    float columns_tile[8];
+    const int block = (int)get_group_id(0);
+    const int block_1 = (int)((uint)block % (uint)params.blocks_2);
+    const int block_2 = (int)((uint)block / (uint)params.blocks_2);
+    const int block_3 = (int)((uint)block_2 % (uint)params.blocks_1);
+    const int matrix = (int)((uint)block_2 / (uint)params.blocks_1);
+    const int tid = (int)get_local_id(0);
+    const int thread_row = ((tid >> 5) >> 1) * 4 + ((tid >> 3) & 3);
+    const int thread_col = ((tid >> 5) & 1) * 8 + (tid & 7);
+    const int top = params.panel * 32;  // qr.py:130
+    const int col = (params.first + block_3) * 32;  // qr.py:131
+    const int row = top + block_1 * 32;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int start = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float weights = 0.0f;
+        float weights_1 = 0.0f;
+        float weights_2 = 0.0f;
+        float weights_3 = 0.0f;
+        if ((uint)matrix < (uint)params.shares_extent_0 && (uint)(col + line) < (uint)params.shares_extent_1 && (uint)start < (uint)params.shares_extent_2) {  // qr.py:132
+            const float4 shares_run = *(__global const float4*)&shares[(matrix * params.shares_extent_1 + (col + line)) * params.shares_extent_2 + start];
+            weights = shares_run.x;
+            weights_1 = shares_run.y;
+            weights_2 = shares_run.z;
+            weights_3 = shares_run.w;
+        }
+        *(__local float4*)&weights_staged[line * 36 + start] = (float4)(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    const int start_1 = (tid & 7) * 4;
+    #pragma unroll
+    for (int part = 0; part < 2; part++) {
+        const int line = part * 16 + (tid >> 3);
+        float vectors_tile = 0.0f;
+        float vectors_tile_1 = 0.0f;
+        float vectors_tile_2 = 0.0f;
+        float vectors_tile_3 = 0.0f;
+        if ((uint)matrix < (uint)params.vectors_extent_0 && (uint)(top + line) < (uint)params.vectors_extent_1 && (uint)(row + start_1) < (uint)params.vectors_extent_2) {  // qr.py:133
+            const float4 vectors_run = *(__global const float4*)&vectors[(matrix * params.vectors_extent_1 + (top + line)) * params.vectors_extent_2 + (row + start_1)];
+            vectors_tile = vectors_run.x;
+            vectors_tile_1 = vectors_run.y;
+            vectors_tile_2 = vectors_run.z;
+            vectors_tile_3 = vectors_run.w;
+        }
+        *(__local float4*)&vectors_staged[line * 32 + start_1] = (float4)(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
         #pragma unroll
-        for (int i = 0; i < 4; i++) {  // qr.py:122
-            const int down = i * 8 + thread_row;  // qr.py:116
-            const int at_1 = col + down;  // qr.py:121
-            if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_1 < (uint)params.columns_extent_2) {  // qr.py:122
-                *(__global float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1] = (float2)(
-                    columns_tile[i * 2] - change[i * 2],
-                    columns_tile[i * 2 + 1] - change[i * 2 + 1]
-                );
+        for (int jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0f;
+        }
+    }
+    #pragma unroll
+    for (int k = 0; k < 8; k++) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float4 weights_staged_run = *(__local float4*)&weights_staged[(i * 8 + thread_row) * 36 + k * 4];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
+        }
+        #pragma unroll
+        for (int kk = 0; kk < 4; kk++) {
+            const float2 vectors_staged_run = *(__local float2*)&vectors_staged[(k * 4 + kk) * 32 + thread_col * 2];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                #pragma unroll
+                for (int jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
+                }
             }
+        }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);  // qr.py:135
+    const int at_2 = row + thread_col * 2;  // qr.py:134
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        float columns_tile_1 = 0.0f;
+        float columns_tile_2 = 0.0f;
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2 < (uint)params.columns_extent_2) {  // qr.py:135
+            const float2 columns_run = *(__global float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2];
+            columns_tile_1 = columns_run.x;
+            columns_tile_2 = columns_run.y;
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    const int at_2_1 = row + thread_col * 2;  // qr.py:134
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {  // qr.py:135
+        const int at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if ((uint)matrix < (uint)params.columns_extent_0 && (uint)at_1 < (uint)params.columns_extent_1 && (uint)at_2_1 < (uint)params.columns_extent_2) {  // qr.py:135
+            *(__global float2*)&columns[(matrix * params.columns_extent_1 + at_1) * params.columns_extent_2 + at_2_1] = (float2)(
+                columns_tile[i * 2] - change[i * 2],
+                columns_tile[i * 2 + 1] - change[i * 2 + 1]
+            );
         }
     }
 }

@@ -6,6 +6,7 @@ from fourfold.runtime import exported as _fourfold
 
 __all__ = [
     "qr_panel_f32",
+    "qr_shares_f32",
     "qr_reflect_f32",
 ]
 
@@ -36,22 +37,26 @@ def qr_panel_f32(
     _launch["qr_panel_f32"](columns, vectors, triangles, panel, blocks=blocks)
 
 
-def qr_reflect_f32(
+def qr_shares_f32(
     vectors: _fourfold.Array,
     triangles: _fourfold.Array,
     columns: _fourfold.Array,
+    shares: _fourfold.Array,
     panel: int,
     first: int,
     undo: bool,
     *,
     blocks: _fourfold.Extents,
 ) -> None:
-    """Makes or undoes a panel's reflections in the panels from `first`. Launch (matrices, panels) blocks.
+    """How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+
+    Launch (matrices, panels from `first`) blocks.
 
     Args:
         vectors: f32 array of rank 3, read.
         triangles: f32 array of rank 4, read.
-        columns: f32 array of rank 3, read and written.
+        columns: f32 array of rank 3, read.
+        shares: f32 array of rank 3, written.
         panel: i32.
         first: i32.
         undo: bool.
@@ -59,4 +64,28 @@ def qr_reflect_f32(
 
     Source: qr.py:101
     """
-    _launch["qr_reflect_f32"](vectors, triangles, columns, panel, first, undo, blocks=blocks)
+    _launch["qr_shares_f32"](vectors, triangles, columns, shares, panel, first, undo, blocks=blocks)
+
+
+def qr_reflect_f32(
+    vectors: _fourfold.Array,
+    shares: _fourfold.Array,
+    columns: _fourfold.Array,
+    panel: int,
+    first: int,
+    *,
+    blocks: _fourfold.Extents,
+) -> None:
+    """Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+
+    Args:
+        vectors: f32 array of rank 3, read.
+        shares: f32 array of rank 3, read.
+        columns: f32 array of rank 3, read and written.
+        panel: i32.
+        first: i32.
+        blocks: How many blocks of 128 threads run, as a tuple of 3.
+
+    Source: qr.py:126
+    """
+    _launch["qr_reflect_f32"](vectors, shares, columns, panel, first, blocks=blocks)

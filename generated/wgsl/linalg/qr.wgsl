@@ -182,3 +182,740 @@ fn qr_panel_f32(
         }
     }
 }
+
+struct qr_shares_f32_Params {
+    panel: i32,
+    first: i32,
+    undo: u32,
+    blocks_0: i32,
+    blocks_1: i32,
+    vectors_extent_0: i32,
+    vectors_extent_1: i32,
+    vectors_extent_2: i32,
+    triangles_extent_0: i32,
+    triangles_extent_1: i32,
+    triangles_extent_2: i32,
+    triangles_extent_3: i32,
+    columns_extent_0: i32,
+    columns_extent_1: i32,
+    columns_extent_2: i32,
+    shares_extent_0: i32,
+    shares_extent_1: i32,
+    shares_extent_2: i32,
+    padding: u32,
+    padding_1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> qr_shares_f32_vectors: array<f32>;
+@group(0) @binding(1) var<storage, read> qr_shares_f32_triangles: array<f32>;
+@group(0) @binding(2) var<storage, read> qr_shares_f32_columns: array<f32>;
+@group(0) @binding(3) var<storage, read_write> qr_shares_f32_shares: array<f32>;
+@group(0) @binding(4) var<uniform> qr_shares_f32_params: qr_shares_f32_Params;
+var<workgroup> qr_shares_f32_stretch_staged: array<vec4<f32>, 160>;
+var<workgroup> qr_shares_f32_vectors_staged: array<vec4<f32>, 160>;
+var<workgroup> qr_shares_f32_operand_staged: array<vec2<f32>, 576>;
+var<workgroup> qr_shares_f32_triangle_staged: array<vec2<f32>, 512>;
+
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
+// From qr.py:101
+@compute @workgroup_size(128)
+fn qr_shares_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var products: array<f32, 8>;
+    var stretch_own: array<f32, 16>;
+    var vectors_own: array<f32, 8>;
+    var operand: array<f32, 8>;
+    var operand_own: array<f32, 16>;
+    var triangle_own: array<f32, 2>;
+    var dot: array<f32, 8>;
+    let block = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if block >= qr_shares_f32_params.blocks_0 * qr_shares_f32_params.blocks_1 {
+        return;
+    }
+    let block_1 = i32(u32(block) % u32(qr_shares_f32_params.blocks_1));
+    let matrix = i32(u32(block) / u32(qr_shares_f32_params.blocks_1));
+    let tid = i32(local_index);
+    let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
+    let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
+    let top = qr_shares_f32_params.panel * 32;  // qr.py:115
+    let col = (qr_shares_f32_params.first + block_1) * 32;
+    for (var i = 0; i < 4; i++) {  // qr.py:116
+        products[i * 2] = 0.0;
+        products[i * 2 + 1] = 0.0;
+    }
+    let line = tid >> 2u;
+    let start = (tid & 3) * 4;
+    for (var row = top; row < qr_shares_f32_params.columns_extent_2; row += 16) {  // qr.py:117
+        workgroupBarrier();
+        var stretch = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.columns_extent_0)) & (u32(col + line) < u32(qr_shares_f32_params.columns_extent_1)) & (u32(row + start) < u32(qr_shares_f32_params.columns_extent_2)) {  // qr.py:118
+            stretch = qr_shares_f32_columns[(matrix * qr_shares_f32_params.columns_extent_1 + (col + line)) * qr_shares_f32_params.columns_extent_2 + (row + start)];
+        }
+        var stretch_1 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.columns_extent_0)) & (u32(col + line) < u32(qr_shares_f32_params.columns_extent_1)) & (u32(row + (start + 1)) < u32(qr_shares_f32_params.columns_extent_2)) {
+            stretch_1 = qr_shares_f32_columns[(matrix * qr_shares_f32_params.columns_extent_1 + (col + line)) * qr_shares_f32_params.columns_extent_2 + (row + (start + 1))];
+        }
+        var stretch_2 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.columns_extent_0)) & (u32(col + line) < u32(qr_shares_f32_params.columns_extent_1)) & (u32(row + (start + 2)) < u32(qr_shares_f32_params.columns_extent_2)) {
+            stretch_2 = qr_shares_f32_columns[(matrix * qr_shares_f32_params.columns_extent_1 + (col + line)) * qr_shares_f32_params.columns_extent_2 + (row + (start + 2))];
+        }
+        var stretch_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.columns_extent_0)) & (u32(col + line) < u32(qr_shares_f32_params.columns_extent_1)) & (u32(row + (start + 3)) < u32(qr_shares_f32_params.columns_extent_2)) {
+            stretch_3 = qr_shares_f32_columns[(matrix * qr_shares_f32_params.columns_extent_1 + (col + line)) * qr_shares_f32_params.columns_extent_2 + (row + (start + 3))];
+        }
+        qr_shares_f32_stretch_staged[(line * 20 + start) >> 2u] = vec4<f32>(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
+        var vectors_tile = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_shares_f32_params.vectors_extent_1)) & (u32(row + start) < u32(qr_shares_f32_params.vectors_extent_2)) {  // qr.py:119
+            vectors_tile = qr_shares_f32_vectors[(matrix * qr_shares_f32_params.vectors_extent_1 + (top + line)) * qr_shares_f32_params.vectors_extent_2 + (row + start)];
+        }
+        var vectors_tile_1 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_shares_f32_params.vectors_extent_1)) & (u32(row + (start + 1)) < u32(qr_shares_f32_params.vectors_extent_2)) {
+            vectors_tile_1 = qr_shares_f32_vectors[(matrix * qr_shares_f32_params.vectors_extent_1 + (top + line)) * qr_shares_f32_params.vectors_extent_2 + (row + (start + 1))];
+        }
+        var vectors_tile_2 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_shares_f32_params.vectors_extent_1)) & (u32(row + (start + 2)) < u32(qr_shares_f32_params.vectors_extent_2)) {
+            vectors_tile_2 = qr_shares_f32_vectors[(matrix * qr_shares_f32_params.vectors_extent_1 + (top + line)) * qr_shares_f32_params.vectors_extent_2 + (row + (start + 2))];
+        }
+        var vectors_tile_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_shares_f32_params.vectors_extent_1)) & (u32(row + (start + 3)) < u32(qr_shares_f32_params.vectors_extent_2)) {
+            vectors_tile_3 = qr_shares_f32_vectors[(matrix * qr_shares_f32_params.vectors_extent_1 + (top + line)) * qr_shares_f32_params.vectors_extent_2 + (row + (start + 3))];
+        }
+        qr_shares_f32_vectors_staged[(line * 20 + start) >> 2u] = vec4<f32>(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
+        workgroupBarrier();
+        for (var k = 0; k < 4; k++) {
+            for (var i = 0; i < 4; i++) {
+                let stretch_staged_run = qr_shares_f32_stretch_staged[((i * 8 + thread_row) * 20 + k * 4) >> 2u];
+                stretch_own[i * 4] = stretch_staged_run.x;
+                stretch_own[i * 4 + 1] = stretch_staged_run.y;
+                stretch_own[i * 4 + 2] = stretch_staged_run.z;
+                stretch_own[i * 4 + 3] = stretch_staged_run.w;
+            }
+            for (var ii = 0; ii < 2; ii++) {
+                let vectors_staged_run = qr_shares_f32_vectors_staged[((ii + thread_col * 2) * 20 + k * 4) >> 2u];
+                vectors_own[ii * 4] = vectors_staged_run.x;
+                vectors_own[ii * 4 + 1] = vectors_staged_run.y;
+                vectors_own[ii * 4 + 2] = vectors_staged_run.z;
+                vectors_own[ii * 4 + 3] = vectors_staged_run.w;
+            }
+            for (var kk = 0; kk < 4; kk++) {
+                for (var i = 0; i < 4; i++) {
+                    for (var jj = 0; jj < 2; jj++) {
+                        products[i * 2 + jj] += stretch_own[i * 4 + kk] * vectors_own[jj * 4 + kk];
+                    }
+                }
+            }
+        }
+    }
+    for (var i = 0; i < 4; i++) {
+        for (var jj = 0; jj < 2; jj++) {
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
+        }
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {
+        qr_shares_f32_operand_staged[((i * 8 + thread_row) * 36 + thread_col * 2) >> 1u] = vec2<f32>(
+            operand[i * 2],
+            operand[i * 2 + 1]
+        );
+    }
+    let across = (tid & 7) * 4;
+    let across_1 = across + 1;  // qr.py:120
+    let across_2 = across + 2;
+    let across_3 = across + 3;
+    for (var part = 0; part < 2; part++) {
+        let down = part * 16 + (tid >> 3u);
+        let index = select(down, across, qr_shares_f32_params.undo != 0u);  // qr.py:121
+        let index_1 = select(across, down, qr_shares_f32_params.undo != 0u);
+        var triangle = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.triangles_extent_0)) & (u32(qr_shares_f32_params.panel) < u32(qr_shares_f32_params.triangles_extent_1)) & (u32(index) < u32(qr_shares_f32_params.triangles_extent_2)) & (u32(index_1) < u32(qr_shares_f32_params.triangles_extent_3)) {
+            triangle = qr_shares_f32_triangles[((matrix * qr_shares_f32_params.triangles_extent_1 + qr_shares_f32_params.panel) * qr_shares_f32_params.triangles_extent_2 + index) * qr_shares_f32_params.triangles_extent_3 + index_1];
+        }
+        let index_2 = select(down, across_1, qr_shares_f32_params.undo != 0u);
+        let index_3 = select(across_1, down, qr_shares_f32_params.undo != 0u);
+        var triangle_1 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.triangles_extent_0)) & (u32(qr_shares_f32_params.panel) < u32(qr_shares_f32_params.triangles_extent_1)) & (u32(index_2) < u32(qr_shares_f32_params.triangles_extent_2)) & (u32(index_3) < u32(qr_shares_f32_params.triangles_extent_3)) {
+            triangle_1 = qr_shares_f32_triangles[((matrix * qr_shares_f32_params.triangles_extent_1 + qr_shares_f32_params.panel) * qr_shares_f32_params.triangles_extent_2 + index_2) * qr_shares_f32_params.triangles_extent_3 + index_3];
+        }
+        let index_4 = select(down, across_2, qr_shares_f32_params.undo != 0u);
+        let index_5 = select(across_2, down, qr_shares_f32_params.undo != 0u);
+        var triangle_2 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.triangles_extent_0)) & (u32(qr_shares_f32_params.panel) < u32(qr_shares_f32_params.triangles_extent_1)) & (u32(index_4) < u32(qr_shares_f32_params.triangles_extent_2)) & (u32(index_5) < u32(qr_shares_f32_params.triangles_extent_3)) {
+            triangle_2 = qr_shares_f32_triangles[((matrix * qr_shares_f32_params.triangles_extent_1 + qr_shares_f32_params.panel) * qr_shares_f32_params.triangles_extent_2 + index_4) * qr_shares_f32_params.triangles_extent_3 + index_5];
+        }
+        let index_6 = select(down, across_3, qr_shares_f32_params.undo != 0u);
+        let index_7 = select(across_3, down, qr_shares_f32_params.undo != 0u);
+        var triangle_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_params.triangles_extent_0)) & (u32(qr_shares_f32_params.panel) < u32(qr_shares_f32_params.triangles_extent_1)) & (u32(index_6) < u32(qr_shares_f32_params.triangles_extent_2)) & (u32(index_7) < u32(qr_shares_f32_params.triangles_extent_3)) {
+            triangle_3 = qr_shares_f32_triangles[((matrix * qr_shares_f32_params.triangles_extent_1 + qr_shares_f32_params.panel) * qr_shares_f32_params.triangles_extent_2 + index_6) * qr_shares_f32_params.triangles_extent_3 + index_7];
+        }
+        let part_1 = vec2<f32>(triangle, triangle_1);
+        let part_2 = vec2<f32>(triangle_2, triangle_3);
+        qr_shares_f32_triangle_staged[(down * 32 + across) >> 1u] = part_1;
+        qr_shares_f32_triangle_staged[((down * 32 + across) >> 1u) + 1] = part_2;
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {  // qr.py:122
+        for (var jj = 0; jj < 2; jj++) {
+            dot[i * 2 + jj] = 0.0;
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        for (var i = 0; i < 4; i++) {
+            let operand_staged_run = qr_shares_f32_operand_staged[((i * 8 + thread_row) * 36 + k * 4) >> 1u];
+            let operand_staged_run_1 = qr_shares_f32_operand_staged[(((i * 8 + thread_row) * 36 + k * 4) >> 1u) + 1];
+            operand_own[i * 4] = operand_staged_run.x;
+            operand_own[i * 4 + 1] = operand_staged_run.y;
+            operand_own[i * 4 + 2] = operand_staged_run_1.x;
+            operand_own[i * 4 + 3] = operand_staged_run_1.y;
+        }
+        for (var kk = 0; kk < 4; kk++) {
+            let triangle_staged_run = qr_shares_f32_triangle_staged[((k * 4 + kk) * 32 + thread_col * 2) >> 1u];
+            triangle_own[0] = triangle_staged_run.x;
+            triangle_own[1] = triangle_staged_run.y;
+            for (var i = 0; i < 4; i++) {
+                for (var jj = 0; jj < 2; jj++) {
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                }
+            }
+        }
+    }
+    for (var i = 0; i < 4; i++) {
+        if (u32(matrix) < u32(qr_shares_f32_params.shares_extent_0)) & (u32(col + (i * 8 + thread_row)) < u32(qr_shares_f32_params.shares_extent_1)) & (u32(thread_col * 2) < u32(qr_shares_f32_params.shares_extent_2)) {
+            qr_shares_f32_shares[(matrix * qr_shares_f32_params.shares_extent_1 + (col + (i * 8 + thread_row))) * qr_shares_f32_params.shares_extent_2 + thread_col * 2] = dot[i * 2];
+        }
+        if (u32(matrix) < u32(qr_shares_f32_params.shares_extent_0)) & (u32(col + (i * 8 + thread_row)) < u32(qr_shares_f32_params.shares_extent_1)) & (u32(thread_col * 2 + 1) < u32(qr_shares_f32_params.shares_extent_2)) {
+            qr_shares_f32_shares[(matrix * qr_shares_f32_params.shares_extent_1 + (col + (i * 8 + thread_row))) * qr_shares_f32_params.shares_extent_2 + (thread_col * 2 + 1)] = dot[i * 2 + 1];
+        }
+    }
+}
+
+struct qr_shares_f32_wide_rows_Params {
+    panel: i32,
+    first: i32,
+    undo: u32,
+    blocks_0: i32,
+    blocks_1: i32,
+    vectors_extent_0: i32,
+    vectors_extent_1: i32,
+    vectors_extent_2: i32,
+    triangles_extent_0: i32,
+    triangles_extent_1: i32,
+    triangles_extent_2: i32,
+    triangles_extent_3: i32,
+    columns_extent_0: i32,
+    columns_extent_1: i32,
+    columns_extent_2: i32,
+    shares_extent_0: i32,
+    shares_extent_1: i32,
+    shares_extent_2: i32,
+    padding: u32,
+    padding_1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> qr_shares_f32_wide_rows_vectors: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read> qr_shares_f32_wide_rows_triangles: array<f32>;
+@group(0) @binding(2) var<storage, read> qr_shares_f32_wide_rows_columns: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> qr_shares_f32_wide_rows_shares: array<vec2<f32>>;
+@group(0) @binding(4) var<uniform> qr_shares_f32_wide_rows_params: qr_shares_f32_wide_rows_Params;
+var<workgroup> qr_shares_f32_wide_rows_stretch_staged: array<vec4<f32>, 160>;
+var<workgroup> qr_shares_f32_wide_rows_vectors_staged: array<vec4<f32>, 160>;
+var<workgroup> qr_shares_f32_wide_rows_operand_staged: array<vec2<f32>, 576>;
+var<workgroup> qr_shares_f32_wide_rows_triangle_staged: array<vec2<f32>, 512>;
+
+// How much of each of a panel's vectors its reflections, or their undoing, take from each column.
+//
+// Launch (matrices, panels from `first`) blocks.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From qr.py:101
+@compute @workgroup_size(128)
+fn qr_shares_f32_wide_rows(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var products: array<f32, 8>;
+    var stretch_own: array<f32, 16>;
+    var vectors_own: array<f32, 8>;
+    var operand: array<f32, 8>;
+    var operand_own: array<f32, 16>;
+    var triangle_own: array<f32, 2>;
+    var dot: array<f32, 8>;
+    let block = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if block >= qr_shares_f32_wide_rows_params.blocks_0 * qr_shares_f32_wide_rows_params.blocks_1 {
+        return;
+    }
+    let block_1 = i32(u32(block) % u32(qr_shares_f32_wide_rows_params.blocks_1));
+    let matrix = i32(u32(block) / u32(qr_shares_f32_wide_rows_params.blocks_1));
+    let tid = i32(local_index);
+    let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
+    let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
+    let top = qr_shares_f32_wide_rows_params.panel * 32;  // qr.py:115
+    let col = (qr_shares_f32_wide_rows_params.first + block_1) * 32;
+    for (var i = 0; i < 4; i++) {  // qr.py:116
+        products[i * 2] = 0.0;
+        products[i * 2 + 1] = 0.0;
+    }
+    let line = tid >> 2u;
+    let start = (tid & 3) * 4;
+    for (var row = top; row < qr_shares_f32_wide_rows_params.columns_extent_2; row += 16) {  // qr.py:117
+        workgroupBarrier();
+        var stretch = 0.0;
+        var stretch_1 = 0.0;
+        var stretch_2 = 0.0;
+        var stretch_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.columns_extent_0)) & (u32(col + line) < u32(qr_shares_f32_wide_rows_params.columns_extent_1)) & (u32(row + start) < u32(qr_shares_f32_wide_rows_params.columns_extent_2)) {  // qr.py:118
+            let columns_run = qr_shares_f32_wide_rows_columns[((matrix * qr_shares_f32_wide_rows_params.columns_extent_1 + (col + line)) * qr_shares_f32_wide_rows_params.columns_extent_2 + (row + start)) >> 2u];
+            stretch = columns_run.x;
+            stretch_1 = columns_run.y;
+            stretch_2 = columns_run.z;
+            stretch_3 = columns_run.w;
+        }
+        qr_shares_f32_wide_rows_stretch_staged[(line * 20 + start) >> 2u] = vec4<f32>(
+            stretch,
+            stretch_1,
+            stretch_2,
+            stretch_3
+        );
+        var vectors_tile = 0.0;
+        var vectors_tile_1 = 0.0;
+        var vectors_tile_2 = 0.0;
+        var vectors_tile_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.vectors_extent_0)) & (u32(top + line) < u32(qr_shares_f32_wide_rows_params.vectors_extent_1)) & (u32(row + start) < u32(qr_shares_f32_wide_rows_params.vectors_extent_2)) {  // qr.py:119
+            let vectors_run = qr_shares_f32_wide_rows_vectors[((matrix * qr_shares_f32_wide_rows_params.vectors_extent_1 + (top + line)) * qr_shares_f32_wide_rows_params.vectors_extent_2 + (row + start)) >> 2u];
+            vectors_tile = vectors_run.x;
+            vectors_tile_1 = vectors_run.y;
+            vectors_tile_2 = vectors_run.z;
+            vectors_tile_3 = vectors_run.w;
+        }
+        qr_shares_f32_wide_rows_vectors_staged[(line * 20 + start) >> 2u] = vec4<f32>(
+            vectors_tile,
+            vectors_tile_1,
+            vectors_tile_2,
+            vectors_tile_3
+        );
+        workgroupBarrier();
+        for (var k = 0; k < 4; k++) {
+            for (var i = 0; i < 4; i++) {
+                let stretch_staged_run = qr_shares_f32_wide_rows_stretch_staged[((i * 8 + thread_row) * 20 + k * 4) >> 2u];
+                stretch_own[i * 4] = stretch_staged_run.x;
+                stretch_own[i * 4 + 1] = stretch_staged_run.y;
+                stretch_own[i * 4 + 2] = stretch_staged_run.z;
+                stretch_own[i * 4 + 3] = stretch_staged_run.w;
+            }
+            for (var ii = 0; ii < 2; ii++) {
+                let vectors_staged_run = qr_shares_f32_wide_rows_vectors_staged[((ii + thread_col * 2) * 20 + k * 4) >> 2u];
+                vectors_own[ii * 4] = vectors_staged_run.x;
+                vectors_own[ii * 4 + 1] = vectors_staged_run.y;
+                vectors_own[ii * 4 + 2] = vectors_staged_run.z;
+                vectors_own[ii * 4 + 3] = vectors_staged_run.w;
+            }
+            for (var kk = 0; kk < 4; kk++) {
+                for (var i = 0; i < 4; i++) {
+                    for (var jj = 0; jj < 2; jj++) {
+                        products[i * 2 + jj] += stretch_own[i * 4 + kk] * vectors_own[jj * 4 + kk];
+                    }
+                }
+            }
+        }
+    }
+    for (var i = 0; i < 4; i++) {
+        for (var jj = 0; jj < 2; jj++) {
+            operand[i * 2 + jj] = products[i * 2 + jj];  // qr.py:122
+        }
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {
+        qr_shares_f32_wide_rows_operand_staged[((i * 8 + thread_row) * 36 + thread_col * 2) >> 1u] = vec2<f32>(
+            operand[i * 2],
+            operand[i * 2 + 1]
+        );
+    }
+    let across = (tid & 7) * 4;
+    let across_1 = across + 1;  // qr.py:120
+    let across_2 = across + 2;
+    let across_3 = across + 3;
+    for (var part = 0; part < 2; part++) {
+        let down = part * 16 + (tid >> 3u);
+        let index = select(down, across, qr_shares_f32_wide_rows_params.undo != 0u);  // qr.py:121
+        let index_1 = select(across, down, qr_shares_f32_wide_rows_params.undo != 0u);
+        var triangle = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.triangles_extent_0)) & (u32(qr_shares_f32_wide_rows_params.panel) < u32(qr_shares_f32_wide_rows_params.triangles_extent_1)) & (u32(index) < u32(qr_shares_f32_wide_rows_params.triangles_extent_2)) & (u32(index_1) < u32(qr_shares_f32_wide_rows_params.triangles_extent_3)) {
+            triangle = qr_shares_f32_wide_rows_triangles[((matrix * qr_shares_f32_wide_rows_params.triangles_extent_1 + qr_shares_f32_wide_rows_params.panel) * qr_shares_f32_wide_rows_params.triangles_extent_2 + index) * qr_shares_f32_wide_rows_params.triangles_extent_3 + index_1];
+        }
+        let index_2 = select(down, across_1, qr_shares_f32_wide_rows_params.undo != 0u);
+        let index_3 = select(across_1, down, qr_shares_f32_wide_rows_params.undo != 0u);
+        var triangle_1 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.triangles_extent_0)) & (u32(qr_shares_f32_wide_rows_params.panel) < u32(qr_shares_f32_wide_rows_params.triangles_extent_1)) & (u32(index_2) < u32(qr_shares_f32_wide_rows_params.triangles_extent_2)) & (u32(index_3) < u32(qr_shares_f32_wide_rows_params.triangles_extent_3)) {
+            triangle_1 = qr_shares_f32_wide_rows_triangles[((matrix * qr_shares_f32_wide_rows_params.triangles_extent_1 + qr_shares_f32_wide_rows_params.panel) * qr_shares_f32_wide_rows_params.triangles_extent_2 + index_2) * qr_shares_f32_wide_rows_params.triangles_extent_3 + index_3];
+        }
+        let index_4 = select(down, across_2, qr_shares_f32_wide_rows_params.undo != 0u);
+        let index_5 = select(across_2, down, qr_shares_f32_wide_rows_params.undo != 0u);
+        var triangle_2 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.triangles_extent_0)) & (u32(qr_shares_f32_wide_rows_params.panel) < u32(qr_shares_f32_wide_rows_params.triangles_extent_1)) & (u32(index_4) < u32(qr_shares_f32_wide_rows_params.triangles_extent_2)) & (u32(index_5) < u32(qr_shares_f32_wide_rows_params.triangles_extent_3)) {
+            triangle_2 = qr_shares_f32_wide_rows_triangles[((matrix * qr_shares_f32_wide_rows_params.triangles_extent_1 + qr_shares_f32_wide_rows_params.panel) * qr_shares_f32_wide_rows_params.triangles_extent_2 + index_4) * qr_shares_f32_wide_rows_params.triangles_extent_3 + index_5];
+        }
+        let index_6 = select(down, across_3, qr_shares_f32_wide_rows_params.undo != 0u);
+        let index_7 = select(across_3, down, qr_shares_f32_wide_rows_params.undo != 0u);
+        var triangle_3 = 0.0;
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.triangles_extent_0)) & (u32(qr_shares_f32_wide_rows_params.panel) < u32(qr_shares_f32_wide_rows_params.triangles_extent_1)) & (u32(index_6) < u32(qr_shares_f32_wide_rows_params.triangles_extent_2)) & (u32(index_7) < u32(qr_shares_f32_wide_rows_params.triangles_extent_3)) {
+            triangle_3 = qr_shares_f32_wide_rows_triangles[((matrix * qr_shares_f32_wide_rows_params.triangles_extent_1 + qr_shares_f32_wide_rows_params.panel) * qr_shares_f32_wide_rows_params.triangles_extent_2 + index_6) * qr_shares_f32_wide_rows_params.triangles_extent_3 + index_7];
+        }
+        let part_1 = vec2<f32>(triangle, triangle_1);
+        let part_2 = vec2<f32>(triangle_2, triangle_3);
+        qr_shares_f32_wide_rows_triangle_staged[(down * 32 + across) >> 1u] = part_1;
+        qr_shares_f32_wide_rows_triangle_staged[((down * 32 + across) >> 1u) + 1] = part_2;
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {  // qr.py:122
+        for (var jj = 0; jj < 2; jj++) {
+            dot[i * 2 + jj] = 0.0;
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        for (var i = 0; i < 4; i++) {
+            let operand_staged_run = qr_shares_f32_wide_rows_operand_staged[((i * 8 + thread_row) * 36 + k * 4) >> 1u];
+            let operand_staged_run_1 = qr_shares_f32_wide_rows_operand_staged[(((i * 8 + thread_row) * 36 + k * 4) >> 1u) + 1];
+            operand_own[i * 4] = operand_staged_run.x;
+            operand_own[i * 4 + 1] = operand_staged_run.y;
+            operand_own[i * 4 + 2] = operand_staged_run_1.x;
+            operand_own[i * 4 + 3] = operand_staged_run_1.y;
+        }
+        for (var kk = 0; kk < 4; kk++) {
+            let triangle_staged_run = qr_shares_f32_wide_rows_triangle_staged[((k * 4 + kk) * 32 + thread_col * 2) >> 1u];
+            triangle_own[0] = triangle_staged_run.x;
+            triangle_own[1] = triangle_staged_run.y;
+            for (var i = 0; i < 4; i++) {
+                for (var jj = 0; jj < 2; jj++) {
+                    dot[i * 2 + jj] += operand_own[i * 4 + kk] * triangle_own[jj];
+                }
+            }
+        }
+    }
+    for (var i = 0; i < 4; i++) {
+        if (u32(matrix) < u32(qr_shares_f32_wide_rows_params.shares_extent_0)) & (u32(col + (i * 8 + thread_row)) < u32(qr_shares_f32_wide_rows_params.shares_extent_1)) & (u32(thread_col * 2) < u32(qr_shares_f32_wide_rows_params.shares_extent_2)) {
+            qr_shares_f32_wide_rows_shares[((matrix * qr_shares_f32_wide_rows_params.shares_extent_1 + (col + (i * 8 + thread_row))) * qr_shares_f32_wide_rows_params.shares_extent_2 + thread_col * 2) >> 1u] = vec2<f32>(
+                dot[i * 2],
+                dot[i * 2 + 1]
+            );
+        }
+    }
+}
+
+struct qr_reflect_f32_Params {
+    panel: i32,
+    first: i32,
+    blocks_0: i32,
+    blocks_1: i32,
+    blocks_2: i32,
+    vectors_extent_0: i32,
+    vectors_extent_1: i32,
+    vectors_extent_2: i32,
+    shares_extent_0: i32,
+    shares_extent_1: i32,
+    shares_extent_2: i32,
+    columns_extent_0: i32,
+    columns_extent_1: i32,
+    columns_extent_2: i32,
+    padding: u32,
+    padding_1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> qr_reflect_f32_vectors: array<f32>;
+@group(0) @binding(1) var<storage, read> qr_reflect_f32_shares: array<f32>;
+@group(0) @binding(2) var<storage, read_write> qr_reflect_f32_columns: array<f32>;
+@group(0) @binding(3) var<uniform> qr_reflect_f32_params: qr_reflect_f32_Params;
+var<workgroup> qr_reflect_f32_weights_staged: array<vec4<f32>, 288>;
+var<workgroup> qr_reflect_f32_vectors_staged: array<vec2<f32>, 512>;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// From qr.py:126
+@compute @workgroup_size(128)
+fn qr_reflect_f32(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var weights_own: array<f32, 16>;
+    var vectors_own: array<f32, 2>;
+    var change: array<f32, 8>;
+    var columns_tile: array<f32, 8>;
+    let block = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if block >= qr_reflect_f32_params.blocks_0 * qr_reflect_f32_params.blocks_1 * qr_reflect_f32_params.blocks_2 {
+        return;
+    }
+    let block_1 = i32(u32(block) % u32(qr_reflect_f32_params.blocks_2));
+    let block_2 = i32(u32(block) / u32(qr_reflect_f32_params.blocks_2));
+    let block_3 = i32(u32(block_2) % u32(qr_reflect_f32_params.blocks_1));
+    let matrix = i32(u32(block_2) / u32(qr_reflect_f32_params.blocks_1));
+    let tid = i32(local_index);
+    let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
+    let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
+    let top = qr_reflect_f32_params.panel * 32;  // qr.py:130
+    let col = (qr_reflect_f32_params.first + block_3) * 32;  // qr.py:131
+    let row = top + block_1 * 32;
+    workgroupBarrier();
+    let start = (tid & 7) * 4;
+    for (var part = 0; part < 2; part++) {
+        let line = part * 16 + (tid >> 3u);
+        var weights = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.shares_extent_0)) & (u32(col + line) < u32(qr_reflect_f32_params.shares_extent_1)) & (u32(start) < u32(qr_reflect_f32_params.shares_extent_2)) {  // qr.py:132
+            weights = qr_reflect_f32_shares[(matrix * qr_reflect_f32_params.shares_extent_1 + (col + line)) * qr_reflect_f32_params.shares_extent_2 + start];
+        }
+        var weights_1 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.shares_extent_0)) & (u32(col + line) < u32(qr_reflect_f32_params.shares_extent_1)) & (u32(start + 1) < u32(qr_reflect_f32_params.shares_extent_2)) {
+            weights_1 = qr_reflect_f32_shares[(matrix * qr_reflect_f32_params.shares_extent_1 + (col + line)) * qr_reflect_f32_params.shares_extent_2 + (start + 1)];
+        }
+        var weights_2 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.shares_extent_0)) & (u32(col + line) < u32(qr_reflect_f32_params.shares_extent_1)) & (u32(start + 2) < u32(qr_reflect_f32_params.shares_extent_2)) {
+            weights_2 = qr_reflect_f32_shares[(matrix * qr_reflect_f32_params.shares_extent_1 + (col + line)) * qr_reflect_f32_params.shares_extent_2 + (start + 2)];
+        }
+        var weights_3 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.shares_extent_0)) & (u32(col + line) < u32(qr_reflect_f32_params.shares_extent_1)) & (u32(start + 3) < u32(qr_reflect_f32_params.shares_extent_2)) {
+            weights_3 = qr_reflect_f32_shares[(matrix * qr_reflect_f32_params.shares_extent_1 + (col + line)) * qr_reflect_f32_params.shares_extent_2 + (start + 3)];
+        }
+        qr_reflect_f32_weights_staged[(line * 36 + start) >> 2u] = vec4<f32>(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    let start_1 = (tid & 7) * 4;
+    for (var part = 0; part < 2; part++) {
+        let line = part * 16 + (tid >> 3u);
+        var vectors_tile = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_reflect_f32_params.vectors_extent_1)) & (u32(row + start_1) < u32(qr_reflect_f32_params.vectors_extent_2)) {  // qr.py:133
+            vectors_tile = qr_reflect_f32_vectors[(matrix * qr_reflect_f32_params.vectors_extent_1 + (top + line)) * qr_reflect_f32_params.vectors_extent_2 + (row + start_1)];
+        }
+        var vectors_tile_1 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_reflect_f32_params.vectors_extent_1)) & (u32(row + (start_1 + 1)) < u32(qr_reflect_f32_params.vectors_extent_2)) {
+            vectors_tile_1 = qr_reflect_f32_vectors[(matrix * qr_reflect_f32_params.vectors_extent_1 + (top + line)) * qr_reflect_f32_params.vectors_extent_2 + (row + (start_1 + 1))];
+        }
+        var vectors_tile_2 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_reflect_f32_params.vectors_extent_1)) & (u32(row + (start_1 + 2)) < u32(qr_reflect_f32_params.vectors_extent_2)) {
+            vectors_tile_2 = qr_reflect_f32_vectors[(matrix * qr_reflect_f32_params.vectors_extent_1 + (top + line)) * qr_reflect_f32_params.vectors_extent_2 + (row + (start_1 + 2))];
+        }
+        var vectors_tile_3 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.vectors_extent_0)) & (u32(top + line) < u32(qr_reflect_f32_params.vectors_extent_1)) & (u32(row + (start_1 + 3)) < u32(qr_reflect_f32_params.vectors_extent_2)) {
+            vectors_tile_3 = qr_reflect_f32_vectors[(matrix * qr_reflect_f32_params.vectors_extent_1 + (top + line)) * qr_reflect_f32_params.vectors_extent_2 + (row + (start_1 + 3))];
+        }
+        let part_1 = vec2<f32>(vectors_tile, vectors_tile_1);
+        let part_2 = vec2<f32>(vectors_tile_2, vectors_tile_3);
+        qr_reflect_f32_vectors_staged[(line * 32 + start_1) >> 1u] = part_1;
+        qr_reflect_f32_vectors_staged[((line * 32 + start_1) >> 1u) + 1] = part_2;
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {
+        for (var jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0;
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        for (var i = 0; i < 4; i++) {
+            let weights_staged_run = qr_reflect_f32_weights_staged[((i * 8 + thread_row) * 36 + k * 4) >> 2u];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
+        }
+        for (var kk = 0; kk < 4; kk++) {
+            let vectors_staged_run = qr_reflect_f32_vectors_staged[((k * 4 + kk) * 32 + thread_col * 2) >> 1u];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
+            for (var i = 0; i < 4; i++) {
+                for (var jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
+                }
+            }
+        }
+    }
+    storageBarrier(); workgroupBarrier();  // qr.py:135
+    let at_2 = row + thread_col * 2;  // qr.py:134
+    let at_2_1 = row + (thread_col * 2 + 1);
+    for (var i = 0; i < 4; i++) {  // qr.py:135
+        let at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        var columns_tile_1 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_params.columns_extent_1)) & (u32(at_2) < u32(qr_reflect_f32_params.columns_extent_2)) {  // qr.py:135
+            columns_tile_1 = qr_reflect_f32_columns[(matrix * qr_reflect_f32_params.columns_extent_1 + at_1) * qr_reflect_f32_params.columns_extent_2 + at_2];
+        }
+        var columns_tile_2 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_params.columns_extent_1)) & (u32(at_2_1) < u32(qr_reflect_f32_params.columns_extent_2)) {
+            columns_tile_2 = qr_reflect_f32_columns[(matrix * qr_reflect_f32_params.columns_extent_1 + at_1) * qr_reflect_f32_params.columns_extent_2 + at_2_1];
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    storageBarrier(); workgroupBarrier();
+    let at_2_2 = row + thread_col * 2;  // qr.py:134
+    let at_2_3 = row + (thread_col * 2 + 1);
+    for (var i = 0; i < 4; i++) {  // qr.py:135
+        let at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if (u32(matrix) < u32(qr_reflect_f32_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_params.columns_extent_1)) & (u32(at_2_2) < u32(qr_reflect_f32_params.columns_extent_2)) {  // qr.py:135
+            qr_reflect_f32_columns[(matrix * qr_reflect_f32_params.columns_extent_1 + at_1) * qr_reflect_f32_params.columns_extent_2 + at_2_2] = columns_tile[i * 2] - change[i * 2];
+        }
+        if (u32(matrix) < u32(qr_reflect_f32_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_params.columns_extent_1)) & (u32(at_2_3) < u32(qr_reflect_f32_params.columns_extent_2)) {
+            qr_reflect_f32_columns[(matrix * qr_reflect_f32_params.columns_extent_1 + at_1) * qr_reflect_f32_params.columns_extent_2 + at_2_3] = columns_tile[i * 2 + 1] - change[i * 2 + 1];
+        }
+    }
+}
+
+struct qr_reflect_f32_wide_rows_Params {
+    panel: i32,
+    first: i32,
+    blocks_0: i32,
+    blocks_1: i32,
+    blocks_2: i32,
+    vectors_extent_0: i32,
+    vectors_extent_1: i32,
+    vectors_extent_2: i32,
+    shares_extent_0: i32,
+    shares_extent_1: i32,
+    shares_extent_2: i32,
+    columns_extent_0: i32,
+    columns_extent_1: i32,
+    columns_extent_2: i32,
+    padding: u32,
+    padding_1: u32,
+}
+
+@group(0) @binding(0) var<storage, read> qr_reflect_f32_wide_rows_vectors: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read> qr_reflect_f32_wide_rows_shares: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> qr_reflect_f32_wide_rows_columns: array<vec2<f32>>;
+@group(0) @binding(3) var<uniform> qr_reflect_f32_wide_rows_params: qr_reflect_f32_wide_rows_Params;
+var<workgroup> qr_reflect_f32_wide_rows_weights_staged: array<vec4<f32>, 288>;
+var<workgroup> qr_reflect_f32_wide_rows_vectors_staged: array<vec2<f32>, 512>;
+
+// Takes those shares. Launch (matrices, panels from `first`, groups of 32 rows from `panel`) blocks.
+// A faster form, for rows whose length is a multiple of 16 bytes.
+// From qr.py:126
+@compute @workgroup_size(128)
+fn qr_reflect_f32_wide_rows(
+    @builtin(local_invocation_index) local_index: u32,
+    @builtin(workgroup_id) group_id: vec3<u32>,
+    @builtin(num_workgroups) group_count: vec3<u32>,
+) {
+    var weights_own: array<f32, 16>;
+    var vectors_own: array<f32, 2>;
+    var change: array<f32, 8>;
+    var columns_tile: array<f32, 8>;
+    let block = i32(group_id.y) * i32(group_count.x) + i32(group_id.x);
+    if block >= qr_reflect_f32_wide_rows_params.blocks_0 * qr_reflect_f32_wide_rows_params.blocks_1 * qr_reflect_f32_wide_rows_params.blocks_2 {
+        return;
+    }
+    let block_1 = i32(u32(block) % u32(qr_reflect_f32_wide_rows_params.blocks_2));
+    let block_2 = i32(u32(block) / u32(qr_reflect_f32_wide_rows_params.blocks_2));
+    let block_3 = i32(u32(block_2) % u32(qr_reflect_f32_wide_rows_params.blocks_1));
+    let matrix = i32(u32(block_2) / u32(qr_reflect_f32_wide_rows_params.blocks_1));
+    let tid = i32(local_index);
+    let thread_row = ((tid >> 5u) >> 1u) * 4 + ((tid >> 3u) & 3);
+    let thread_col = ((tid >> 5u) & 1) * 8 + (tid & 7);
+    let top = qr_reflect_f32_wide_rows_params.panel * 32;  // qr.py:130
+    let col = (qr_reflect_f32_wide_rows_params.first + block_3) * 32;  // qr.py:131
+    let row = top + block_1 * 32;
+    workgroupBarrier();
+    let start = (tid & 7) * 4;
+    for (var part = 0; part < 2; part++) {
+        let line = part * 16 + (tid >> 3u);
+        var weights = 0.0;
+        var weights_1 = 0.0;
+        var weights_2 = 0.0;
+        var weights_3 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_wide_rows_params.shares_extent_0)) & (u32(col + line) < u32(qr_reflect_f32_wide_rows_params.shares_extent_1)) & (u32(start) < u32(qr_reflect_f32_wide_rows_params.shares_extent_2)) {  // qr.py:132
+            let shares_run = qr_reflect_f32_wide_rows_shares[((matrix * qr_reflect_f32_wide_rows_params.shares_extent_1 + (col + line)) * qr_reflect_f32_wide_rows_params.shares_extent_2 + start) >> 2u];
+            weights = shares_run.x;
+            weights_1 = shares_run.y;
+            weights_2 = shares_run.z;
+            weights_3 = shares_run.w;
+        }
+        qr_reflect_f32_wide_rows_weights_staged[(line * 36 + start) >> 2u] = vec4<f32>(
+            weights,
+            weights_1,
+            weights_2,
+            weights_3
+        );
+    }
+    let start_1 = (tid & 7) * 4;
+    for (var part = 0; part < 2; part++) {
+        let line = part * 16 + (tid >> 3u);
+        var vectors_tile = 0.0;
+        var vectors_tile_1 = 0.0;
+        var vectors_tile_2 = 0.0;
+        var vectors_tile_3 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_wide_rows_params.vectors_extent_0)) & (u32(top + line) < u32(qr_reflect_f32_wide_rows_params.vectors_extent_1)) & (u32(row + start_1) < u32(qr_reflect_f32_wide_rows_params.vectors_extent_2)) {  // qr.py:133
+            let vectors_run = qr_reflect_f32_wide_rows_vectors[((matrix * qr_reflect_f32_wide_rows_params.vectors_extent_1 + (top + line)) * qr_reflect_f32_wide_rows_params.vectors_extent_2 + (row + start_1)) >> 2u];
+            vectors_tile = vectors_run.x;
+            vectors_tile_1 = vectors_run.y;
+            vectors_tile_2 = vectors_run.z;
+            vectors_tile_3 = vectors_run.w;
+        }
+        let part_1 = vec2<f32>(vectors_tile, vectors_tile_1);
+        let part_2 = vec2<f32>(vectors_tile_2, vectors_tile_3);
+        qr_reflect_f32_wide_rows_vectors_staged[(line * 32 + start_1) >> 1u] = part_1;
+        qr_reflect_f32_wide_rows_vectors_staged[((line * 32 + start_1) >> 1u) + 1] = part_2;
+    }
+    workgroupBarrier();
+    for (var i = 0; i < 4; i++) {
+        for (var jj = 0; jj < 2; jj++) {
+            change[i * 2 + jj] = 0.0;
+        }
+    }
+    for (var k = 0; k < 8; k++) {
+        for (var i = 0; i < 4; i++) {
+            let weights_staged_run = qr_reflect_f32_wide_rows_weights_staged[((i * 8 + thread_row) * 36 + k * 4) >> 2u];
+            weights_own[i * 4] = weights_staged_run.x;
+            weights_own[i * 4 + 1] = weights_staged_run.y;
+            weights_own[i * 4 + 2] = weights_staged_run.z;
+            weights_own[i * 4 + 3] = weights_staged_run.w;
+        }
+        for (var kk = 0; kk < 4; kk++) {
+            let vectors_staged_run = qr_reflect_f32_wide_rows_vectors_staged[((k * 4 + kk) * 32 + thread_col * 2) >> 1u];
+            vectors_own[0] = vectors_staged_run.x;
+            vectors_own[1] = vectors_staged_run.y;
+            for (var i = 0; i < 4; i++) {
+                for (var jj = 0; jj < 2; jj++) {
+                    change[i * 2 + jj] += weights_own[i * 4 + kk] * vectors_own[jj];
+                }
+            }
+        }
+    }
+    storageBarrier(); workgroupBarrier();  // qr.py:135
+    let at_2 = row + thread_col * 2;  // qr.py:134
+    for (var i = 0; i < 4; i++) {  // qr.py:135
+        let at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        var columns_tile_1 = 0.0;
+        var columns_tile_2 = 0.0;
+        if (u32(matrix) < u32(qr_reflect_f32_wide_rows_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_wide_rows_params.columns_extent_1)) & (u32(at_2) < u32(qr_reflect_f32_wide_rows_params.columns_extent_2)) {  // qr.py:135
+            let columns_run = qr_reflect_f32_wide_rows_columns[((matrix * qr_reflect_f32_wide_rows_params.columns_extent_1 + at_1) * qr_reflect_f32_wide_rows_params.columns_extent_2 + at_2) >> 1u];
+            columns_tile_1 = columns_run.x;
+            columns_tile_2 = columns_run.y;
+        }
+        columns_tile[i * 2] = columns_tile_1;
+        columns_tile[i * 2 + 1] = columns_tile_2;
+    }
+    storageBarrier(); workgroupBarrier();
+    let at_2_1 = row + thread_col * 2;  // qr.py:134
+    for (var i = 0; i < 4; i++) {  // qr.py:135
+        let at_1 = col + (i * 8 + thread_row);  // qr.py:134
+        if (u32(matrix) < u32(qr_reflect_f32_wide_rows_params.columns_extent_0)) & (u32(at_1) < u32(qr_reflect_f32_wide_rows_params.columns_extent_1)) & (u32(at_2_1) < u32(qr_reflect_f32_wide_rows_params.columns_extent_2)) {  // qr.py:135
+            qr_reflect_f32_wide_rows_columns[((matrix * qr_reflect_f32_wide_rows_params.columns_extent_1 + at_1) * qr_reflect_f32_wide_rows_params.columns_extent_2 + at_2_1) >> 1u] = vec2<f32>(
+                columns_tile[i * 2] - change[i * 2],
+                columns_tile[i * 2 + 1] - change[i * 2 + 1]
+            );
+        }
+    }
+}
