@@ -59,7 +59,8 @@ def training_terms(
 ) -> Any:
     """For a channel: dweight, dbias, and the gain, slope and shift that `batch_norm_dx` takes."""
     scale = ff.rsqrt(variance + eps)
-    gain = scale if weight is None else scale * weight
+    # One element's gradient is exactly 0, which a fused product less its own mean is not.
+    gain = 0.0 if count == 1 else scale if weight is None else scale * weight
     slope = -gain * covariance * scale * scale + (0.0 if dvariance is None else 2.0 * dvariance / count)
     shift = -gain * level - slope * offset + (0.0 if dmean is None else dmean / count)
     return covariance * scale * count, level * count, gain, slope, shift

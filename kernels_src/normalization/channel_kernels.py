@@ -234,6 +234,8 @@ def channel_norm_tiles_backward(
                 levels, slopes = levels + g, slopes + g * normal
         levels, slopes = sum_over_channels((levels, slopes), scratch, LANES, WIDTH)
         level, slope = levels * share, slopes * share
+        # One element's gradient is exactly 0, which a fused product less its own mean is not.
+        gain = zero if count == 1 else moments[2]
         for start in range(0, stop, span):
             if LONG:
                 channels = channels_from(start, count, LANES, HELD)
@@ -242,7 +244,7 @@ def channel_norm_tiles_backward(
                 channel, is_inside = channels[k]
                 normal, dnormed, g = element_terms(xs[k], dys[k], moments, affine, channel, RELU, WIDTH)
                 if is_inside and at[2]:
-                    store(dx, at, channel, moments[2] * (g - level - slope * normal), WIDTH)
+                    store(dx, at, channel, gain * (g - level - slope * normal), WIDTH)
                     for j in ff.unroll(range(WIDTH)):
                         dweight[k] += item(dnormed * normal, j, WIDTH)
                         dbias[k] += item(dnormed, j, WIDTH)

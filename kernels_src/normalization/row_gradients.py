@@ -156,6 +156,8 @@ def norm_rows_backward(
                     with_run += ff.vector(number, 4)(d, d * d, g, g * d)
                 sums = with_run if is_inside else sums
         offset, scale, level, slope = gradient_terms(sums, share, eps, CENTRED)
+        # One element's gradient is exactly 0, which a fused product less its own mean is not.
+        gain = 0.0 if CENTRED and cols == 1 else scale
         for start in range(0, stop, span):
             if LONG:
                 runs = runs_from(start, cols, RUNS, WIDTH)
@@ -171,7 +173,7 @@ def norm_rows_backward(
                             dnormed, dgate = through_gate(dys[j][k], extras[j][k])
                             shift = bias[group, col + k] if BIASED else 0.0
                             dother[row, col + k] = dgate * (normal * w + shift)
-                        value = scale * (dnormed * w - level - slope * normal)
+                        value = gain * (dnormed * w - level - slope * normal)
                         dx[row, col + k] = value = value + extras[j][k] if DH else value
                         if OTHER == "residual":
                             dother[row, col + k] = value

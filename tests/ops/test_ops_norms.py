@@ -172,7 +172,7 @@ def test_shapes(device, name, shape):
     check(name, arguments(name, shape))
 
 
-@in_depth
+@pytest.mark.parametrize("device", ["interpreter", "cuda-host", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", ["layer_norm", "channel_norm", "batch_norm_2d", "group_norm"])
 def test_one_element_has_no_variance(device, name):
     args = arguments(name, {"layer_norm": (3, 1), "channel_norm": (2, 1, 3)}.get(name, (1, 2, 1, 1)))
