@@ -14,9 +14,10 @@ from fourfold.runtime.drivers.common import ShaderDevice, round_up
 from . import toolchain
 from .launchers import launchers
 
-# Each device's target and subgroup width.
+# Each device's target and subgroup width, and the kind that it claims to be.
 _DEVICES = {
     "cuda-host": (CUDA, 32),
+    "cuda-host-gpu": (CUDA, 32, "gpu"),
     "metal-host": (METAL, 32),
     "metal-host-8": (METAL, 8),
     "metal-host-64": (METAL, 64),
@@ -98,8 +99,8 @@ class _Opaque:
 
 
 class HostDevice(ShaderDevice):
-    def __init__(self, backend, target, width):
-        super().__init__(f"{target.name} text on the host", "cpu", target, _MAX_BUFFER_BYTES)
+    def __init__(self, backend, target, width, kind="cpu"):
+        super().__init__(f"{target.name} text on the host", kind, target, _MAX_BUFFER_BYTES)
         # A Metal device's width may be changed between launches.
         self.backend, self.width = backend, width
         # Set by any launch that uses Metal's SIMD-groups.
