@@ -1153,28 +1153,28 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_terms_f32(
         const float4 covariance_run = *(const float4*)&covariance[i];
         const float4 weight_run = *(const float4*)&weight[i];
         const float scale = rsqrtf(variance_run.x + params.eps);  // batch_gradients.py:61
-        const float gain = scale * weight_run.x;  // batch_gradients.py:62
-        const float slope = -gain * covariance_run.x * scale * scale + 0.0f;  // batch_gradients.py:63
-        const float shift = -gain * level_run.x - slope * offset_run.x + 0.0f;  // batch_gradients.py:64
-        const float result_0 = covariance_run.x * scale * params.count;  // batch_gradients.py:65
+        const float gain = (params.count == 1.0f) ? 0.0f : scale * weight_run.x;  // batch_gradients.py:63
+        const float slope = -gain * covariance_run.x * scale * scale + 0.0f;  // batch_gradients.py:64
+        const float shift = -gain * level_run.x - slope * offset_run.x + 0.0f;  // batch_gradients.py:65
+        const float result_0 = covariance_run.x * scale * params.count;  // batch_gradients.py:66
         const float result_1 = level_run.x * params.count;
         const float scale_1 = rsqrtf(variance_run.y + params.eps);  // batch_gradients.py:61
-        const float gain_1 = scale_1 * weight_run.y;  // batch_gradients.py:62
-        const float slope_1 = -gain_1 * covariance_run.y * scale_1 * scale_1 + 0.0f;  // batch_gradients.py:63
-        const float shift_1 = -gain_1 * level_run.y - slope_1 * offset_run.y + 0.0f;  // batch_gradients.py:64
-        const float result_0_1 = covariance_run.y * scale_1 * params.count;  // batch_gradients.py:65
+        const float gain_1 = (params.count == 1.0f) ? 0.0f : scale_1 * weight_run.y;  // batch_gradients.py:63
+        const float slope_1 = -gain_1 * covariance_run.y * scale_1 * scale_1 + 0.0f;  // batch_gradients.py:64
+        const float shift_1 = -gain_1 * level_run.y - slope_1 * offset_run.y + 0.0f;  // batch_gradients.py:65
+        const float result_0_1 = covariance_run.y * scale_1 * params.count;  // batch_gradients.py:66
         const float result_1_1 = level_run.y * params.count;
         const float scale_2 = rsqrtf(variance_run.z + params.eps);  // batch_gradients.py:61
-        const float gain_2 = scale_2 * weight_run.z;  // batch_gradients.py:62
-        const float slope_2 = -gain_2 * covariance_run.z * scale_2 * scale_2 + 0.0f;  // batch_gradients.py:63
-        const float shift_2 = -gain_2 * level_run.z - slope_2 * offset_run.z + 0.0f;  // batch_gradients.py:64
-        const float result_0_2 = covariance_run.z * scale_2 * params.count;  // batch_gradients.py:65
+        const float gain_2 = (params.count == 1.0f) ? 0.0f : scale_2 * weight_run.z;  // batch_gradients.py:63
+        const float slope_2 = -gain_2 * covariance_run.z * scale_2 * scale_2 + 0.0f;  // batch_gradients.py:64
+        const float shift_2 = -gain_2 * level_run.z - slope_2 * offset_run.z + 0.0f;  // batch_gradients.py:65
+        const float result_0_2 = covariance_run.z * scale_2 * params.count;  // batch_gradients.py:66
         const float result_1_2 = level_run.z * params.count;
         const float scale_3 = rsqrtf(variance_run.w + params.eps);  // batch_gradients.py:61
-        const float gain_3 = scale_3 * weight_run.w;  // batch_gradients.py:62
-        const float slope_3 = -gain_3 * covariance_run.w * scale_3 * scale_3 + 0.0f;  // batch_gradients.py:63
-        const float shift_3 = -gain_3 * level_run.w - slope_3 * offset_run.w + 0.0f;  // batch_gradients.py:64
-        const float result_0_3 = covariance_run.w * scale_3 * params.count;  // batch_gradients.py:65
+        const float gain_3 = (params.count == 1.0f) ? 0.0f : scale_3 * weight_run.w;  // batch_gradients.py:63
+        const float slope_3 = -gain_3 * covariance_run.w * scale_3 * scale_3 + 0.0f;  // batch_gradients.py:64
+        const float shift_3 = -gain_3 * level_run.w - slope_3 * offset_run.w + 0.0f;  // batch_gradients.py:65
+        const float result_0_3 = covariance_run.w * scale_3 * params.count;  // batch_gradients.py:66
         const float result_1_3 = level_run.w * params.count;
         *(float4*)&out[i] = make_float4(result_0, result_0_1, result_0_2, result_0_3);  // <fused training_terms>:8
         *(float4*)&out_1[i] = make_float4(result_1, result_1_1, result_1_2, result_1_3);
@@ -1189,10 +1189,10 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_terms_f32(
             const float covariance_1 = covariance[i_1];
             const float weight_1 = weight[i_1];
             const float scale = rsqrtf(variance_1 + params.eps);  // batch_gradients.py:61
-            const float gain = scale * weight_1;  // batch_gradients.py:62
-            const float slope = -gain * covariance_1 * scale * scale + 0.0f;  // batch_gradients.py:63
-            const float shift = -gain * level_1 - slope * offset_1 + 0.0f;  // batch_gradients.py:64
-            const float result_0 = covariance_1 * scale * params.count;  // batch_gradients.py:65
+            const float gain = (params.count == 1.0f) ? 0.0f : scale * weight_1;  // batch_gradients.py:63
+            const float slope = -gain * covariance_1 * scale * scale + 0.0f;  // batch_gradients.py:64
+            const float shift = -gain * level_1 - slope * offset_1 + 0.0f;  // batch_gradients.py:65
+            const float result_0 = covariance_1 * scale * params.count;  // batch_gradients.py:66
             const float result_1 = level_1 * params.count;
             out[i_1] = result_0;  // <fused training_terms>:4
             out_1[i_1] = result_1;  // <fused training_terms>:5
@@ -1250,21 +1250,21 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_inference_terms_f32
         const float4 mean_run = *(const float4*)&mean[i];
         const float4 variance_run = *(const float4*)&variance[i];
         const float4 weight_run = *(const float4*)&weight[i];
-        const float scale = rsqrtf(variance_run.x + params.eps);  // batch_gradients.py:81
-        const float dweight = (covariance_run.x + (origin_run.x - mean_run.x + offset_run.x) * level_run.x) * scale * params.count;  // batch_gradients.py:82
-        const float result_1 = level_run.x * params.count;  // batch_gradients.py:83
+        const float scale = rsqrtf(variance_run.x + params.eps);  // batch_gradients.py:82
+        const float dweight = (covariance_run.x + (origin_run.x - mean_run.x + offset_run.x) * level_run.x) * scale * params.count;  // batch_gradients.py:83
+        const float result_1 = level_run.x * params.count;  // batch_gradients.py:84
         const float result_2 = scale * weight_run.x;
-        const float scale_1 = rsqrtf(variance_run.y + params.eps);  // batch_gradients.py:81
-        const float dweight_1 = (covariance_run.y + (origin_run.y - mean_run.y + offset_run.y) * level_run.y) * scale_1 * params.count;  // batch_gradients.py:82
-        const float result_1_1 = level_run.y * params.count;  // batch_gradients.py:83
+        const float scale_1 = rsqrtf(variance_run.y + params.eps);  // batch_gradients.py:82
+        const float dweight_1 = (covariance_run.y + (origin_run.y - mean_run.y + offset_run.y) * level_run.y) * scale_1 * params.count;  // batch_gradients.py:83
+        const float result_1_1 = level_run.y * params.count;  // batch_gradients.py:84
         const float result_2_1 = scale_1 * weight_run.y;
-        const float scale_2 = rsqrtf(variance_run.z + params.eps);  // batch_gradients.py:81
-        const float dweight_2 = (covariance_run.z + (origin_run.z - mean_run.z + offset_run.z) * level_run.z) * scale_2 * params.count;  // batch_gradients.py:82
-        const float result_1_2 = level_run.z * params.count;  // batch_gradients.py:83
+        const float scale_2 = rsqrtf(variance_run.z + params.eps);  // batch_gradients.py:82
+        const float dweight_2 = (covariance_run.z + (origin_run.z - mean_run.z + offset_run.z) * level_run.z) * scale_2 * params.count;  // batch_gradients.py:83
+        const float result_1_2 = level_run.z * params.count;  // batch_gradients.py:84
         const float result_2_2 = scale_2 * weight_run.z;
-        const float scale_3 = rsqrtf(variance_run.w + params.eps);  // batch_gradients.py:81
-        const float dweight_3 = (covariance_run.w + (origin_run.w - mean_run.w + offset_run.w) * level_run.w) * scale_3 * params.count;  // batch_gradients.py:82
-        const float result_1_3 = level_run.w * params.count;  // batch_gradients.py:83
+        const float scale_3 = rsqrtf(variance_run.w + params.eps);  // batch_gradients.py:82
+        const float dweight_3 = (covariance_run.w + (origin_run.w - mean_run.w + offset_run.w) * level_run.w) * scale_3 * params.count;  // batch_gradients.py:83
+        const float result_1_3 = level_run.w * params.count;  // batch_gradients.py:84
         const float result_2_3 = scale_3 * weight_run.w;
         *(float4*)&out[i] = make_float4(dweight, dweight_1, dweight_2, dweight_3);  // <fused inference_terms>:6
         *(float4*)&out_1[i] = make_float4(result_1, result_1_1, result_1_2, result_1_3);
@@ -1278,9 +1278,9 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_inference_terms_f32
             const float mean_1 = mean[i_1];
             const float variance_1 = variance[i_1];
             const float weight_1 = weight[i_1];
-            const float scale = rsqrtf(variance_1 + params.eps);  // batch_gradients.py:81
-            const float dweight = (covariance_1 + (origin_1 - mean_1 + offset_1) * level_1) * scale * params.count;  // batch_gradients.py:82
-            const float result_1 = level_1 * params.count;  // batch_gradients.py:83
+            const float scale = rsqrtf(variance_1 + params.eps);  // batch_gradients.py:82
+            const float dweight = (covariance_1 + (origin_1 - mean_1 + offset_1) * level_1) * scale * params.count;  // batch_gradients.py:83
+            const float result_1 = level_1 * params.count;  // batch_gradients.py:84
             const float result_2 = scale * weight_1;
             out[i_1] = dweight;  // <fused inference_terms>:4
             out_1[i_1] = result_1;  // <fused inference_terms>:5
@@ -1309,7 +1309,7 @@ typedef struct {
 } batch_norm_dx_f32_Params;
 
 // dx = gain * dy + slope * (x - origin) + shift on (N, C, positions). Launch a thread for each.
-// From batch_gradients.py:87
+// From batch_gradients.py:88
 extern "C" __global__ void __launch_bounds__(128) batch_norm_dx_f32(
     const float* __restrict__ dy,
     const float* __restrict__ x,
@@ -1328,9 +1328,9 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_dx_f32(
     const int index_1 = (int)((unsigned)index / (unsigned)params.threads_2);
     const int channel = (int)((unsigned)index_1 % (unsigned)params.threads_1);
     const int sample = (int)((unsigned)index_1 / (unsigned)params.threads_1);
-    float value = gain[channel] * dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i];  // batch_gradients.py:99
-    value += slope[channel] * (x[(sample * params.x_extent_1 + channel) * params.x_extent_2 + i] - origin[channel]) + shift[channel];  // batch_gradients.py:101
-    dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i] = value;  // batch_gradients.py:102
+    float value = gain[channel] * dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i];  // batch_gradients.py:100
+    value += slope[channel] * (x[(sample * params.x_extent_1 + channel) * params.x_extent_2 + i] - origin[channel]) + shift[channel];  // batch_gradients.py:102
+    dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i] = value;  // batch_gradients.py:103
 }
 
 typedef struct {
@@ -1354,7 +1354,7 @@ typedef struct {
 
 // dx = gain * dy + slope * (x - origin) + shift on (N, C, positions). Launch a thread for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From batch_gradients.py:87
+// From batch_gradients.py:88
 extern "C" __global__ void __launch_bounds__(128) batch_norm_dx_f32_wide_rows(
     const float* __restrict__ dy,
     const float* __restrict__ x,
@@ -1375,17 +1375,17 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_dx_f32_wide_rows(
     const int sample = (int)((unsigned)index_2 / (unsigned)params.threads_1);
     const int i = index_1 * 4;
     if (i + 3 < params.threads_2) {
-        const float4 dy_run = *(const float4*)&dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i];  // batch_gradients.py:98
+        const float4 dy_run = *(const float4*)&dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i];  // batch_gradients.py:99
         const float4 x_run = *(const float4*)&x[(sample * params.x_extent_1 + channel) * params.x_extent_2 + i];
-        float value = gain[channel] * dy_run.x;  // batch_gradients.py:99
-        value += slope[channel] * (x_run.x - origin[channel]) + shift[channel];  // batch_gradients.py:101
-        float value_1 = gain[channel] * dy_run.y;  // batch_gradients.py:99
-        value_1 += slope[channel] * (x_run.y - origin[channel]) + shift[channel];  // batch_gradients.py:101
-        float value_2 = gain[channel] * dy_run.z;  // batch_gradients.py:99
-        value_2 += slope[channel] * (x_run.z - origin[channel]) + shift[channel];  // batch_gradients.py:101
-        float value_3 = gain[channel] * dy_run.w;  // batch_gradients.py:99
-        value_3 += slope[channel] * (x_run.w - origin[channel]) + shift[channel];  // batch_gradients.py:101
-        *(float4*)&dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i] = make_float4(  // batch_gradients.py:102
+        float value = gain[channel] * dy_run.x;  // batch_gradients.py:100
+        value += slope[channel] * (x_run.x - origin[channel]) + shift[channel];  // batch_gradients.py:102
+        float value_1 = gain[channel] * dy_run.y;  // batch_gradients.py:100
+        value_1 += slope[channel] * (x_run.y - origin[channel]) + shift[channel];  // batch_gradients.py:102
+        float value_2 = gain[channel] * dy_run.z;  // batch_gradients.py:100
+        value_2 += slope[channel] * (x_run.z - origin[channel]) + shift[channel];  // batch_gradients.py:102
+        float value_3 = gain[channel] * dy_run.w;  // batch_gradients.py:100
+        value_3 += slope[channel] * (x_run.w - origin[channel]) + shift[channel];  // batch_gradients.py:102
+        *(float4*)&dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i] = make_float4(  // batch_gradients.py:103
             value,
             value_1,
             value_2,
@@ -1393,9 +1393,9 @@ extern "C" __global__ void __launch_bounds__(128) batch_norm_dx_f32_wide_rows(
         );
     } else {
         for (int i_1 = i; i_1 < min(i + 4, params.threads_2); i_1++) {
-            float value = gain[channel] * dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i_1];  // batch_gradients.py:99
-            value += slope[channel] * (x[(sample * params.x_extent_1 + channel) * params.x_extent_2 + i_1] - origin[channel]) + shift[channel];  // batch_gradients.py:101
-            dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i_1] = value;  // batch_gradients.py:102
+            float value = gain[channel] * dy[(sample * params.dy_extent_1 + channel) * params.dy_extent_2 + i_1];  // batch_gradients.py:100
+            value += slope[channel] * (x[(sample * params.x_extent_1 + channel) * params.x_extent_2 + i_1] - origin[channel]) + shift[channel];  // batch_gradients.py:102
+            dx[(sample * params.dx_extent_1 + channel) * params.dx_extent_2 + i_1] = value;  // batch_gradients.py:103
         }
     }
 }

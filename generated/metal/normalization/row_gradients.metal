@@ -256,7 +256,7 @@ kernel void rms_norm_backward_f32(
         const float scale = precise::rsqrt(squares + params.eps);  // row_gradients.py:85
         const float slope = products * scale;  // row_gradients.py:86
         #pragma unroll
-        for (int k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:159
+        for (int k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:161
             const int start = k_1 * 1024;
             if (start < cols) {
                 const int col = start + tid;  // row_gradients.py:24
@@ -279,33 +279,33 @@ kernel void rms_norm_backward_f32(
                 const float run_0_5 = dy_held[k_1 * 4 + 1];
                 const float run_0_6 = dy_held[k_1 * 4 + 2];
                 const float run_0_7 = dy_held[k_1 * 4 + 3];
-                if (runs_0_1) {  // row_gradients.py:166
-                    const float normal = run_0 * scale;  // row_gradients.py:168
-                    const float w = weight[runs_0_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                    dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                if (runs_0_1) {  // row_gradients.py:168
+                    const float normal = run_0 * scale;  // row_gradients.py:170
+                    const float w = weight[runs_0_0];  // row_gradients.py:171
+                    const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                    dweight[0] = run_0_4 * normal;  // row_gradients.py:180
                 }
-                if (runs_1_1) {  // row_gradients.py:166
-                    const float normal = run_0_1 * scale;  // row_gradients.py:168
-                    const float w = weight[runs_1_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                    dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                if (runs_1_1) {  // row_gradients.py:168
+                    const float normal = run_0_1 * scale;  // row_gradients.py:170
+                    const float w = weight[runs_1_0];  // row_gradients.py:171
+                    const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                    dweight[1] = run_0_5 * normal;  // row_gradients.py:180
                 }
-                if (runs_2_1) {  // row_gradients.py:166
-                    const float normal = run_0_2 * scale;  // row_gradients.py:168
-                    const float w = weight[runs_2_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                    dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                if (runs_2_1) {  // row_gradients.py:168
+                    const float normal = run_0_2 * scale;  // row_gradients.py:170
+                    const float w = weight[runs_2_0];  // row_gradients.py:171
+                    const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                    dweight[2] = run_0_6 * normal;  // row_gradients.py:180
                 }
-                if (runs_3_1) {  // row_gradients.py:166
-                    const float normal = run_0_3 * scale;  // row_gradients.py:168
-                    const float w = weight[runs_3_0];  // row_gradients.py:169
-                    const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                    dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                if (runs_3_1) {  // row_gradients.py:168
+                    const float normal = run_0_3 * scale;  // row_gradients.py:170
+                    const float w = weight[runs_3_0];  // row_gradients.py:171
+                    const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                    dweight[3] = run_0_7 * normal;  // row_gradients.py:180
                 }
                 if (runs_0_1) {  // row_gradients.py:63
                     const float run_0_8 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -325,7 +325,7 @@ kernel void rms_norm_backward_f32(
                 }
             }
         }
-        for (int start = 2048; start < cols; start += 1024) {  // row_gradients.py:159
+        for (int start = 2048; start < cols; start += 1024) {  // row_gradients.py:161
             const int col = start + tid;  // row_gradients.py:24
             const int runs_0_0 = min(col, cols - 1);  // row_gradients.py:25
             const bool runs_0_1 = col < cols;
@@ -346,33 +346,33 @@ kernel void rms_norm_backward_f32(
             const float run_0_5 = dy[row * params.dy_extent_1 + runs_1_0];
             const float run_0_6 = dy[row * params.dy_extent_1 + runs_2_0];
             const float run_0_7 = dy[row * params.dy_extent_1 + runs_3_0];
-            if (runs_0_1) {  // row_gradients.py:166
-                const float normal = run_0 * scale;  // row_gradients.py:168
-                const float w = weight[runs_0_0];  // row_gradients.py:169
-                const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+            if (runs_0_1) {  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:170
+                const float w = weight[runs_0_0];  // row_gradients.py:171
+                const float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if (runs_1_1) {  // row_gradients.py:166
-                const float normal = run_0_1 * scale;  // row_gradients.py:168
-                const float w = weight[runs_1_0];  // row_gradients.py:169
-                const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+            if (runs_1_1) {  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:170
+                const float w = weight[runs_1_0];  // row_gradients.py:171
+                const float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if (runs_2_1) {  // row_gradients.py:166
-                const float normal = run_0_2 * scale;  // row_gradients.py:168
-                const float w = weight[runs_2_0];  // row_gradients.py:169
-                const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+            if (runs_2_1) {  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:170
+                const float w = weight[runs_2_0];  // row_gradients.py:171
+                const float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if (runs_3_1) {  // row_gradients.py:166
-                const float normal = run_0_3 * scale;  // row_gradients.py:168
-                const float w = weight[runs_3_0];  // row_gradients.py:169
-                const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+            if (runs_3_1) {  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:170
+                const float w = weight[runs_3_0];  // row_gradients.py:171
+                const float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if (runs_0_1) {  // row_gradients.py:63
                 const float run_0_8 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -745,8 +745,9 @@ kernel void layer_norm_backward_f32(
         const float products = t_3 * share;
         const float scale = precise::rsqrt(at_least(squares - offset * offset, 0.0f) + params.eps);  // row_gradients.py:88
         const float slope = (products - offset * level) * scale;  // row_gradients.py:89
+        const float gain = (cols == 1) ? 0.0f : scale;  // row_gradients.py:160
         #pragma unroll
-        for (int k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:159
+        for (int k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:161
             const int start = k_1 * 1024;
             if (start < cols) {
                 const int col_4 = start + col;  // row_gradients.py:24
@@ -769,37 +770,37 @@ kernel void layer_norm_backward_f32(
                 const float run_0_9 = dy_held[k_1 * 4 + 1];
                 const float run_0_10 = dy_held[k_1 * 4 + 2];
                 const float run_0_11 = dy_held[k_1 * 4 + 3];
-                if (runs_0_1_1) {  // row_gradients.py:166
-                    const float normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:168
-                    const float w = weight[runs_0_0_1];  // row_gradients.py:169
-                    const float value = scale * (run_0_8 * w - level - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:175
-                    dweight[0] = run_0_8 * normal;  // row_gradients.py:178
-                    dbias[0] = run_0_8;  // row_gradients.py:179
+                if (runs_0_1_1) {  // row_gradients.py:168
+                    const float normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:170
+                    const float w = weight[runs_0_0_1];  // row_gradients.py:171
+                    const float value = gain * (run_0_8 * w - level - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:177
+                    dweight[0] = run_0_8 * normal;  // row_gradients.py:180
+                    dbias[0] = run_0_8;  // row_gradients.py:181
                 }
-                if (runs_1_1_1) {  // row_gradients.py:166
-                    const float normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:168
-                    const float w = weight[runs_1_0_1];  // row_gradients.py:169
-                    const float value = scale * (run_0_9 * w - level - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:175
-                    dweight[1] = run_0_9 * normal;  // row_gradients.py:178
-                    dbias[1] = run_0_9;  // row_gradients.py:179
+                if (runs_1_1_1) {  // row_gradients.py:168
+                    const float normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:170
+                    const float w = weight[runs_1_0_1];  // row_gradients.py:171
+                    const float value = gain * (run_0_9 * w - level - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:177
+                    dweight[1] = run_0_9 * normal;  // row_gradients.py:180
+                    dbias[1] = run_0_9;  // row_gradients.py:181
                 }
-                if (runs_2_1_1) {  // row_gradients.py:166
-                    const float normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:168
-                    const float w = weight[runs_2_0_1];  // row_gradients.py:169
-                    const float value = scale * (run_0_10 * w - level - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:175
-                    dweight[2] = run_0_10 * normal;  // row_gradients.py:178
-                    dbias[2] = run_0_10;  // row_gradients.py:179
+                if (runs_2_1_1) {  // row_gradients.py:168
+                    const float normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:170
+                    const float w = weight[runs_2_0_1];  // row_gradients.py:171
+                    const float value = gain * (run_0_10 * w - level - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:177
+                    dweight[2] = run_0_10 * normal;  // row_gradients.py:180
+                    dbias[2] = run_0_10;  // row_gradients.py:181
                 }
-                if (runs_3_1_1) {  // row_gradients.py:166
-                    const float normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:168
-                    const float w = weight[runs_3_0_1];  // row_gradients.py:169
-                    const float value = scale * (run_0_11 * w - level - slope * normal);  // row_gradients.py:174
-                    dx[row * params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:175
-                    dweight[3] = run_0_11 * normal;  // row_gradients.py:178
-                    dbias[3] = run_0_11;  // row_gradients.py:179
+                if (runs_3_1_1) {  // row_gradients.py:168
+                    const float normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:170
+                    const float w = weight[runs_3_0_1];  // row_gradients.py:171
+                    const float value = gain * (run_0_11 * w - level - slope * normal);  // row_gradients.py:176
+                    dx[row * params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:177
+                    dweight[3] = run_0_11 * normal;  // row_gradients.py:180
+                    dbias[3] = run_0_11;  // row_gradients.py:181
                 }
                 if (runs_0_1_1) {  // row_gradients.py:63
                     const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0_1];  // fused.py:23
@@ -831,7 +832,7 @@ kernel void layer_norm_backward_f32(
                 }
             }
         }
-        for (int start = 2048; start < cols; start += 1024) {  // row_gradients.py:159
+        for (int start = 2048; start < cols; start += 1024) {  // row_gradients.py:161
             const int col_4 = start + col;  // row_gradients.py:24
             const int runs_0_0_1 = min(col_4, cols - 1);  // row_gradients.py:25
             const bool runs_0_1_1 = col_4 < cols;
@@ -852,37 +853,37 @@ kernel void layer_norm_backward_f32(
             const float run_0_9 = dy[row * params.dy_extent_1 + runs_1_0_1];
             const float run_0_10 = dy[row * params.dy_extent_1 + runs_2_0_1];
             const float run_0_11 = dy[row * params.dy_extent_1 + runs_3_0_1];
-            if (runs_0_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:168
-                const float w = weight[runs_0_0_1];  // row_gradients.py:169
-                const float value = scale * (run_0_8 * w - level - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:175
-                dweight[0] = run_0_8 * normal;  // row_gradients.py:178
-                dbias[0] = run_0_8;  // row_gradients.py:179
+            if (runs_0_1_1) {  // row_gradients.py:168
+                const float normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:170
+                const float w = weight[runs_0_0_1];  // row_gradients.py:171
+                const float value = gain * (run_0_8 * w - level - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:177
+                dweight[0] = run_0_8 * normal;  // row_gradients.py:180
+                dbias[0] = run_0_8;  // row_gradients.py:181
             }
-            if (runs_1_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:168
-                const float w = weight[runs_1_0_1];  // row_gradients.py:169
-                const float value = scale * (run_0_9 * w - level - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:175
-                dweight[1] = run_0_9 * normal;  // row_gradients.py:178
-                dbias[1] = run_0_9;  // row_gradients.py:179
+            if (runs_1_1_1) {  // row_gradients.py:168
+                const float normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:170
+                const float w = weight[runs_1_0_1];  // row_gradients.py:171
+                const float value = gain * (run_0_9 * w - level - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:177
+                dweight[1] = run_0_9 * normal;  // row_gradients.py:180
+                dbias[1] = run_0_9;  // row_gradients.py:181
             }
-            if (runs_2_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:168
-                const float w = weight[runs_2_0_1];  // row_gradients.py:169
-                const float value = scale * (run_0_10 * w - level - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:175
-                dweight[2] = run_0_10 * normal;  // row_gradients.py:178
-                dbias[2] = run_0_10;  // row_gradients.py:179
+            if (runs_2_1_1) {  // row_gradients.py:168
+                const float normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:170
+                const float w = weight[runs_2_0_1];  // row_gradients.py:171
+                const float value = gain * (run_0_10 * w - level - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:177
+                dweight[2] = run_0_10 * normal;  // row_gradients.py:180
+                dbias[2] = run_0_10;  // row_gradients.py:181
             }
-            if (runs_3_1_1) {  // row_gradients.py:166
-                const float normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:168
-                const float w = weight[runs_3_0_1];  // row_gradients.py:169
-                const float value = scale * (run_0_11 * w - level - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:175
-                dweight[3] = run_0_11 * normal;  // row_gradients.py:178
-                dbias[3] = run_0_11;  // row_gradients.py:179
+            if (runs_3_1_1) {  // row_gradients.py:168
+                const float normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:170
+                const float w = weight[runs_3_0_1];  // row_gradients.py:171
+                const float value = gain * (run_0_11 * w - level - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:177
+                dweight[3] = run_0_11 * normal;  // row_gradients.py:180
+                dbias[3] = run_0_11;  // row_gradients.py:181
             }
             if (runs_0_1_1) {  // row_gradients.py:63
                 const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0_1];  // fused.py:23
@@ -1156,41 +1157,41 @@ kernel void fused_add_rms_norm_backward_f32(
             const float run_0_9 = dh[row * params.dh_extent_1 + runs_1_0];
             const float run_0_10 = dh[row * params.dh_extent_1 + runs_2_0];
             const float run_0_11 = dh[row * params.dh_extent_1 + runs_3_0];
-            if (runs_0_1) {  // row_gradients.py:166
-                const float normal = run_0 * scale;  // row_gradients.py:168
-                const float w = weight[runs_0_0];  // row_gradients.py:169
-                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_8;  // row_gradients.py:175
+            if (runs_0_1) {  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:170
+                const float w = weight[runs_0_0];  // row_gradients.py:171
+                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_8;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_0_0] = value;
-                dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:179
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if (runs_1_1) {  // row_gradients.py:166
-                const float normal = run_0_1 * scale;  // row_gradients.py:168
-                const float w = weight[runs_1_0];  // row_gradients.py:169
-                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_9;  // row_gradients.py:175
+            if (runs_1_1) {  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:170
+                const float w = weight[runs_1_0];  // row_gradients.py:171
+                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_9;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_1_0] = value;
-                dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:179
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if (runs_2_1) {  // row_gradients.py:166
-                const float normal = run_0_2 * scale;  // row_gradients.py:168
-                const float w = weight[runs_2_0];  // row_gradients.py:169
-                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_10;  // row_gradients.py:175
+            if (runs_2_1) {  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:170
+                const float w = weight[runs_2_0];  // row_gradients.py:171
+                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_10;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_2_0] = value;
-                dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:179
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if (runs_3_1) {  // row_gradients.py:166
-                const float normal = run_0_3 * scale;  // row_gradients.py:168
-                const float w = weight[runs_3_0];  // row_gradients.py:169
-                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_11;  // row_gradients.py:175
+            if (runs_3_1) {  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:170
+                const float w = weight[runs_3_0];  // row_gradients.py:171
+                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_11;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_3_0] = value;
-                dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:179
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if (runs_0_1) {  // row_gradients.py:63
                 const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1209,7 +1210,7 @@ kernel void fused_add_rms_norm_backward_f32(
                 parts[block * params.parts_extent_1 + runs_3_0] = dweight[3] + run_0_12;  // row_gradients.py:56
             }
         }
-        for (int start = 1024; start < cols; start += 1024) {  // row_gradients.py:159
+        for (int start = 1024; start < cols; start += 1024) {  // row_gradients.py:161
             const int col_1 = start + col;  // row_gradients.py:24
             const int runs_0_0 = min(col_1, cols - 1);  // row_gradients.py:25
             const bool runs_0_1 = col_1 < cols;
@@ -1234,41 +1235,41 @@ kernel void fused_add_rms_norm_backward_f32(
             const float run_0_9 = dh[row * params.dh_extent_1 + runs_1_0];
             const float run_0_10 = dh[row * params.dh_extent_1 + runs_2_0];
             const float run_0_11 = dh[row * params.dh_extent_1 + runs_3_0];
-            if (runs_0_1) {  // row_gradients.py:166
-                const float normal = run_0 * scale;  // row_gradients.py:168
-                const float w = weight[runs_0_0];  // row_gradients.py:169
-                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_8;  // row_gradients.py:175
+            if (runs_0_1) {  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:170
+                const float w = weight[runs_0_0];  // row_gradients.py:171
+                float value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_8;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_0_0] = value;
-                dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:179
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if (runs_1_1) {  // row_gradients.py:166
-                const float normal = run_0_1 * scale;  // row_gradients.py:168
-                const float w = weight[runs_1_0];  // row_gradients.py:169
-                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_9;  // row_gradients.py:175
+            if (runs_1_1) {  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:170
+                const float w = weight[runs_1_0];  // row_gradients.py:171
+                float value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_9;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_1_0] = value;
-                dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:179
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if (runs_2_1) {  // row_gradients.py:166
-                const float normal = run_0_2 * scale;  // row_gradients.py:168
-                const float w = weight[runs_2_0];  // row_gradients.py:169
-                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_10;  // row_gradients.py:175
+            if (runs_2_1) {  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:170
+                const float w = weight[runs_2_0];  // row_gradients.py:171
+                float value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_10;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_2_0] = value;
-                dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:179
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if (runs_3_1) {  // row_gradients.py:166
-                const float normal = run_0_3 * scale;  // row_gradients.py:168
-                const float w = weight[runs_3_0];  // row_gradients.py:169
-                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_11;  // row_gradients.py:175
+            if (runs_3_1) {  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:170
+                const float w = weight[runs_3_0];  // row_gradients.py:171
+                float value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_11;  // row_gradients.py:177
                 dx[row * params.dx_extent_1 + runs_3_0] = value;
-                dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                dother[row * params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:179
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if (runs_0_1) {  // row_gradients.py:63
                 const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1560,57 +1561,57 @@ kernel void rms_norm_gated_backward_f32(
             const float run_0_9 = other_held[1];
             const float run_0_10 = other_held[2];
             const float run_0_11 = other_held[3];
-            if (runs_0_1) {  // row_gradients.py:166
-                const float normal = run_0 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:169
+            if (runs_0_1) {  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_8));  // row_gradients.py:95
                 const float dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_4 * sigmoid * (1.0f + run_0_8 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = dnormed * normal;  // row_gradients.py:178
-                dbias[0] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = dnormed * normal;  // row_gradients.py:180
+                dbias[0] = dnormed;  // row_gradients.py:181
             }
-            if (runs_1_1) {  // row_gradients.py:166
-                const float normal = run_0_1 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:169
+            if (runs_1_1) {  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_9));  // row_gradients.py:95
                 const float dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_5 * sigmoid * (1.0f + run_0_9 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = dnormed * normal;  // row_gradients.py:178
-                dbias[1] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = dnormed * normal;  // row_gradients.py:180
+                dbias[1] = dnormed;  // row_gradients.py:181
             }
-            if (runs_2_1) {  // row_gradients.py:166
-                const float normal = run_0_2 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:169
+            if (runs_2_1) {  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_10));  // row_gradients.py:95
                 const float dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_6 * sigmoid * (1.0f + run_0_10 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = dnormed * normal;  // row_gradients.py:178
-                dbias[2] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = dnormed * normal;  // row_gradients.py:180
+                dbias[2] = dnormed;  // row_gradients.py:181
             }
-            if (runs_3_1) {  // row_gradients.py:166
-                const float normal = run_0_3 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:169
+            if (runs_3_1) {  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_11));  // row_gradients.py:95
                 const float dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_7 * sigmoid * (1.0f + run_0_11 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = dnormed * normal;  // row_gradients.py:178
-                dbias[3] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = dnormed * normal;  // row_gradients.py:180
+                dbias[3] = dnormed;  // row_gradients.py:181
             }
             if (runs_0_1) {  // row_gradients.py:63
                 const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1641,7 +1642,7 @@ kernel void rms_norm_gated_backward_f32(
                 parts[row_1 * params.parts_extent_1 + runs_3_0] = dbias[3] + run_0_13;  // row_gradients.py:56
             }
         }
-        for (int start = 1024; start < cols; start += 1024) {  // row_gradients.py:159
+        for (int start = 1024; start < cols; start += 1024) {  // row_gradients.py:161
             const int col_1 = start + col;  // row_gradients.py:24
             const int runs_0_0 = min(col_1, cols - 1);  // row_gradients.py:25
             const bool runs_0_1 = col_1 < cols;
@@ -1666,57 +1667,57 @@ kernel void rms_norm_gated_backward_f32(
             const float run_0_9 = other[row * params.other_extent_1 + runs_1_0];
             const float run_0_10 = other[row * params.other_extent_1 + runs_2_0];
             const float run_0_11 = other[row * params.other_extent_1 + runs_3_0];
-            if (runs_0_1) {  // row_gradients.py:166
-                const float normal = run_0 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:169
+            if (runs_0_1) {  // row_gradients.py:168
+                const float normal = run_0 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_0_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_8));  // row_gradients.py:95
                 const float dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_4 * sigmoid * (1.0f + run_0_8 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = dnormed * normal;  // row_gradients.py:178
-                dbias[0] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_0_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = dnormed * normal;  // row_gradients.py:180
+                dbias[0] = dnormed;  // row_gradients.py:181
             }
-            if (runs_1_1) {  // row_gradients.py:166
-                const float normal = run_0_1 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:169
+            if (runs_1_1) {  // row_gradients.py:168
+                const float normal = run_0_1 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_1_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_9));  // row_gradients.py:95
                 const float dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_5 * sigmoid * (1.0f + run_0_9 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = dnormed * normal;  // row_gradients.py:178
-                dbias[1] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_1_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = dnormed * normal;  // row_gradients.py:180
+                dbias[1] = dnormed;  // row_gradients.py:181
             }
-            if (runs_2_1) {  // row_gradients.py:166
-                const float normal = run_0_2 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:169
+            if (runs_2_1) {  // row_gradients.py:168
+                const float normal = run_0_2 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_2_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_10));  // row_gradients.py:95
                 const float dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_6 * sigmoid * (1.0f + run_0_10 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = dnormed * normal;  // row_gradients.py:178
-                dbias[2] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_2_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = dnormed * normal;  // row_gradients.py:180
+                dbias[2] = dnormed;  // row_gradients.py:181
             }
-            if (runs_3_1) {  // row_gradients.py:166
-                const float normal = run_0_3 * scale;  // row_gradients.py:168
-                const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:169
+            if (runs_3_1) {  // row_gradients.py:168
+                const float normal = run_0_3 * scale;  // row_gradients.py:170
+                const float w = weight[group * params.weight_extent_1 + runs_3_0];  // row_gradients.py:171
                 const float sigmoid = 1.0f / (1.0f + precise::exp(-run_0_11));  // row_gradients.py:95
                 const float dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 const float dgate = run_0_7 * sigmoid * (1.0f + run_0_11 * (1.0f - sigmoid));
-                const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:172
-                dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = dnormed * normal;  // row_gradients.py:178
-                dbias[3] = dnormed;  // row_gradients.py:179
+                const float shift = bias[group * params.bias_extent_1 + runs_3_0];  // row_gradients.py:174
+                dother[row * params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                const float value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                dx[row * params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = dnormed * normal;  // row_gradients.py:180
+                dbias[3] = dnormed;  // row_gradients.py:181
             }
             if (runs_0_1) {  // row_gradients.py:63
                 const float run_0_12 = parts[block * params.parts_extent_1 + runs_0_0];  // fused.py:23

@@ -649,7 +649,8 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void channel_norm_back
         const float sums_1_1 = as_run(values_0_4);  // channel_kernels.py:92
         const float level = sums_0_2 * share;  // channel_kernels.py:236
         const float slope = sums_1_1 * share;
-        for (int start = 0; start < count; start += 32) {  // channel_kernels.py:237
+        const float gain = (count == 1) ? 0.0f : moments_2;  // channel_kernels.py:238
+        for (int start = 0; start < count; start += 32) {  // channel_kernels.py:239
             const int wanted_1 = start + (thread >> 5);  // channel_kernels.py:47
             const int channels_0_0 = min(wanted_1, count - 1);  // channel_kernels.py:48
             const bool channels_0_1 = wanted_1 < count;
@@ -681,38 +682,38 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void channel_norm_back
             const float normal = (runs_0 - centre - offset) * moments_2;  // channel_kernels.py:176
             const float w = weight[channels_0_0];
             const float g = runs_0_1 * w;  // channel_kernels.py:179
-            if (channels_0_1 && at_2) {  // channel_kernels.py:244
-                const float run_1 = moments_2 * (g - level - slope * normal);  // channel_kernels.py:245
+            if (channels_0_1 && at_2) {  // channel_kernels.py:246
+                const float run_1 = gain * (g - level - slope * normal);  // channel_kernels.py:247
                 dx[(b * params.dx_extent_1 + channels_0_0) * params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[0] += item(runs_0_1 * normal);  // channel_kernels.py:247
-                dbias[0] += item(runs_0_1);  // channel_kernels.py:248
+                dweight[0] += item(runs_0_1 * normal);  // channel_kernels.py:249
+                dbias[0] += item(runs_0_1);  // channel_kernels.py:250
             }
             const float normal_1 = (runs_1 - centre - offset) * moments_2;  // channel_kernels.py:176
             const float w_1 = weight[channels_1_0];
             const float g_1 = runs_1_1 * w_1;  // channel_kernels.py:179
-            if (channels_1_1 && at_2) {  // channel_kernels.py:244
-                const float run_1 = moments_2 * (g_1 - level - slope * normal_1);  // channel_kernels.py:245
+            if (channels_1_1 && at_2) {  // channel_kernels.py:246
+                const float run_1 = gain * (g_1 - level - slope * normal_1);  // channel_kernels.py:247
                 dx[(b * params.dx_extent_1 + channels_1_0) * params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[1] += item(runs_1_1 * normal_1);  // channel_kernels.py:247
-                dbias[1] += item(runs_1_1);  // channel_kernels.py:248
+                dweight[1] += item(runs_1_1 * normal_1);  // channel_kernels.py:249
+                dbias[1] += item(runs_1_1);  // channel_kernels.py:250
             }
             const float normal_2 = (runs_2 - centre - offset) * moments_2;  // channel_kernels.py:176
             const float w_2 = weight[channels_2_0];
             const float g_2 = runs_2_1 * w_2;  // channel_kernels.py:179
-            if (channels_2_1 && at_2) {  // channel_kernels.py:244
-                const float run_1 = moments_2 * (g_2 - level - slope * normal_2);  // channel_kernels.py:245
+            if (channels_2_1 && at_2) {  // channel_kernels.py:246
+                const float run_1 = gain * (g_2 - level - slope * normal_2);  // channel_kernels.py:247
                 dx[(b * params.dx_extent_1 + channels_2_0) * params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[2] += item(runs_2_1 * normal_2);  // channel_kernels.py:247
-                dbias[2] += item(runs_2_1);  // channel_kernels.py:248
+                dweight[2] += item(runs_2_1 * normal_2);  // channel_kernels.py:249
+                dbias[2] += item(runs_2_1);  // channel_kernels.py:250
             }
             const float normal_3 = (runs_3 - centre - offset) * moments_2;  // channel_kernels.py:176
             const float w_3 = weight[channels_3_0];
             const float g_3 = runs_3_1 * w_3;  // channel_kernels.py:179
-            if (channels_3_1 && at_2) {  // channel_kernels.py:244
-                const float run_1 = moments_2 * (g_3 - level - slope * normal_3);  // channel_kernels.py:245
+            if (channels_3_1 && at_2) {  // channel_kernels.py:246
+                const float run_1 = gain * (g_3 - level - slope * normal_3);  // channel_kernels.py:247
                 dx[(b * params.dx_extent_1 + channels_3_0) * params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[3] += item(runs_3_1 * normal_3);  // channel_kernels.py:247
-                dbias[3] += item(runs_3_1);  // channel_kernels.py:248
+                dweight[3] += item(runs_3_1 * normal_3);  // channel_kernels.py:249
+                dbias[3] += item(runs_3_1);  // channel_kernels.py:250
             }
             if (channels_0_1) {  // channel_kernels.py:189
                 parts[(block * params.parts_extent_2 + channels_0_0) * params.parts_extent_3 + lane] = dweight[0] + parts[(block * params.parts_extent_2 + channels_0_0) * params.parts_extent_3 + lane];  // channel_kernels.py:190
@@ -730,7 +731,7 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void channel_norm_back
                 parts[(block * params.parts_extent_2 + channels_3_0) * params.parts_extent_3 + lane] = dweight[3] + parts[(block * params.parts_extent_2 + channels_3_0) * params.parts_extent_3 + lane];  // channel_kernels.py:190
                 parts[((params.parts_extent_1 + block) * params.parts_extent_2 + channels_3_0) * params.parts_extent_3 + lane] = dbias[3] + parts[((params.parts_extent_1 + block) * params.parts_extent_2 + channels_3_0) * params.parts_extent_3 + lane];  // channel_kernels.py:191
             }
-            dweight[0] = 0.0f;  // channel_kernels.py:252
+            dweight[0] = 0.0f;  // channel_kernels.py:254
             dbias[0] = 0.0f;
             dweight[1] = 0.0f;
             dbias[1] = 0.0f;

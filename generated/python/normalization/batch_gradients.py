@@ -188,6 +188,6 @@ def batch_norm_dx_f32(
         dx: f32 array of rank 3, written.
         threads: How many times the body runs, as a tuple of 3.
 
-    Source: batch_gradients.py:87
+    Source: batch_gradients.py:88
     """
     _launch["batch_norm_dx_f32"](dy, x, origin, gain, slope, shift, dx, threads=threads)

@@ -1161,28 +1161,28 @@ fn batch_norm_terms_f32(
         let covariance_run = batch_norm_terms_f32_variance[(batch_norm_terms_f32_params.covariance_offset + i) >> 2u];
         let weight_run = batch_norm_terms_f32_variance[(batch_norm_terms_f32_params.weight_offset + i) >> 2u];
         let scale = inverseSqrt(bitcast<f32>(variance_run.x) + batch_norm_terms_f32_params.eps);  // batch_gradients.py:61
-        let gain = scale * bitcast<f32>(weight_run.x);  // batch_gradients.py:62
-        let slope = -gain * bitcast<f32>(covariance_run.x) * scale * scale + 0.0;  // batch_gradients.py:63
-        let shift = -gain * level_run.x - slope * offset_run.x + 0.0;  // batch_gradients.py:64
-        let result_0 = bitcast<f32>(covariance_run.x) * scale * batch_norm_terms_f32_params.count;  // batch_gradients.py:65
+        let gain = select(scale * bitcast<f32>(weight_run.x), 0.0, batch_norm_terms_f32_params.count == 1.0);  // batch_gradients.py:63
+        let slope = -gain * bitcast<f32>(covariance_run.x) * scale * scale + 0.0;  // batch_gradients.py:64
+        let shift = -gain * level_run.x - slope * offset_run.x + 0.0;  // batch_gradients.py:65
+        let result_0 = bitcast<f32>(covariance_run.x) * scale * batch_norm_terms_f32_params.count;  // batch_gradients.py:66
         let result_1 = level_run.x * batch_norm_terms_f32_params.count;
         let scale_1 = inverseSqrt(bitcast<f32>(variance_run.y) + batch_norm_terms_f32_params.eps);  // batch_gradients.py:61
-        let gain_1 = scale_1 * bitcast<f32>(weight_run.y);  // batch_gradients.py:62
-        let slope_1 = -gain_1 * bitcast<f32>(covariance_run.y) * scale_1 * scale_1 + 0.0;  // batch_gradients.py:63
-        let shift_1 = -gain_1 * level_run.y - slope_1 * offset_run.y + 0.0;  // batch_gradients.py:64
-        let result_0_1 = bitcast<f32>(covariance_run.y) * scale_1 * batch_norm_terms_f32_params.count;  // batch_gradients.py:65
+        let gain_1 = select(scale_1 * bitcast<f32>(weight_run.y), 0.0, batch_norm_terms_f32_params.count == 1.0);  // batch_gradients.py:63
+        let slope_1 = -gain_1 * bitcast<f32>(covariance_run.y) * scale_1 * scale_1 + 0.0;  // batch_gradients.py:64
+        let shift_1 = -gain_1 * level_run.y - slope_1 * offset_run.y + 0.0;  // batch_gradients.py:65
+        let result_0_1 = bitcast<f32>(covariance_run.y) * scale_1 * batch_norm_terms_f32_params.count;  // batch_gradients.py:66
         let result_1_1 = level_run.y * batch_norm_terms_f32_params.count;
         let scale_2 = inverseSqrt(bitcast<f32>(variance_run.z) + batch_norm_terms_f32_params.eps);  // batch_gradients.py:61
-        let gain_2 = scale_2 * bitcast<f32>(weight_run.z);  // batch_gradients.py:62
-        let slope_2 = -gain_2 * bitcast<f32>(covariance_run.z) * scale_2 * scale_2 + 0.0;  // batch_gradients.py:63
-        let shift_2 = -gain_2 * level_run.z - slope_2 * offset_run.z + 0.0;  // batch_gradients.py:64
-        let result_0_2 = bitcast<f32>(covariance_run.z) * scale_2 * batch_norm_terms_f32_params.count;  // batch_gradients.py:65
+        let gain_2 = select(scale_2 * bitcast<f32>(weight_run.z), 0.0, batch_norm_terms_f32_params.count == 1.0);  // batch_gradients.py:63
+        let slope_2 = -gain_2 * bitcast<f32>(covariance_run.z) * scale_2 * scale_2 + 0.0;  // batch_gradients.py:64
+        let shift_2 = -gain_2 * level_run.z - slope_2 * offset_run.z + 0.0;  // batch_gradients.py:65
+        let result_0_2 = bitcast<f32>(covariance_run.z) * scale_2 * batch_norm_terms_f32_params.count;  // batch_gradients.py:66
         let result_1_2 = level_run.z * batch_norm_terms_f32_params.count;
         let scale_3 = inverseSqrt(bitcast<f32>(variance_run.w) + batch_norm_terms_f32_params.eps);  // batch_gradients.py:61
-        let gain_3 = scale_3 * bitcast<f32>(weight_run.w);  // batch_gradients.py:62
-        let slope_3 = -gain_3 * bitcast<f32>(covariance_run.w) * scale_3 * scale_3 + 0.0;  // batch_gradients.py:63
-        let shift_3 = -gain_3 * level_run.w - slope_3 * offset_run.w + 0.0;  // batch_gradients.py:64
-        let result_0_3 = bitcast<f32>(covariance_run.w) * scale_3 * batch_norm_terms_f32_params.count;  // batch_gradients.py:65
+        let gain_3 = select(scale_3 * bitcast<f32>(weight_run.w), 0.0, batch_norm_terms_f32_params.count == 1.0);  // batch_gradients.py:63
+        let slope_3 = -gain_3 * bitcast<f32>(covariance_run.w) * scale_3 * scale_3 + 0.0;  // batch_gradients.py:64
+        let shift_3 = -gain_3 * level_run.w - slope_3 * offset_run.w + 0.0;  // batch_gradients.py:65
+        let result_0_3 = bitcast<f32>(covariance_run.w) * scale_3 * batch_norm_terms_f32_params.count;  // batch_gradients.py:66
         let result_1_3 = level_run.w * batch_norm_terms_f32_params.count;
         batch_norm_terms_f32_out[i >> 2u] = vec4<f32>(result_0, result_0_1, result_0_2, result_0_3);  // <fused training_terms>:8
         batch_norm_terms_f32_out_1[i >> 2u] = vec4<f32>(result_1, result_1_1, result_1_2, result_1_3);
@@ -1197,10 +1197,10 @@ fn batch_norm_terms_f32(
             let covariance = bitcast<f32>(batch_norm_terms_f32_variance[(batch_norm_terms_f32_params.covariance_offset + i_1) >> 2u][(batch_norm_terms_f32_params.covariance_offset + i_1) & 3]);
             let weight = bitcast<f32>(batch_norm_terms_f32_variance[(batch_norm_terms_f32_params.weight_offset + i_1) >> 2u][(batch_norm_terms_f32_params.weight_offset + i_1) & 3]);
             let scale = inverseSqrt(variance + batch_norm_terms_f32_params.eps);  // batch_gradients.py:61
-            let gain = scale * weight;  // batch_gradients.py:62
-            let slope = -gain * covariance * scale * scale + 0.0;  // batch_gradients.py:63
-            let shift = -gain * level - slope * offset + 0.0;  // batch_gradients.py:64
-            let result_0 = covariance * scale * batch_norm_terms_f32_params.count;  // batch_gradients.py:65
+            let gain = select(scale * weight, 0.0, batch_norm_terms_f32_params.count == 1.0);  // batch_gradients.py:63
+            let slope = -gain * covariance * scale * scale + 0.0;  // batch_gradients.py:64
+            let shift = -gain * level - slope * offset + 0.0;  // batch_gradients.py:65
+            let result_0 = covariance * scale * batch_norm_terms_f32_params.count;  // batch_gradients.py:66
             let result_1 = level * batch_norm_terms_f32_params.count;
             batch_norm_terms_f32_out[i_1 >> 2u][i_1 & 3] = result_0;  // <fused training_terms>:4
             batch_norm_terms_f32_out_1[i_1 >> 2u][i_1 & 3] = result_1;  // <fused training_terms>:5
@@ -1261,21 +1261,21 @@ fn batch_norm_inference_terms_f32(
         let mean_run = batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.mean_offset + i) >> 2u];
         let variance_run = batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.variance_offset + i) >> 2u];
         let weight_run = batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.weight_offset + i) >> 2u];
-        let scale = inverseSqrt(bitcast<f32>(variance_run.x) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:81
-        let dweight = (covariance_run.x + (origin_run.x - bitcast<f32>(mean_run.x) + offset_run.x) * level_run.x) * scale * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:82
-        let result_1 = level_run.x * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let scale = inverseSqrt(bitcast<f32>(variance_run.x) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:82
+        let dweight = (covariance_run.x + (origin_run.x - bitcast<f32>(mean_run.x) + offset_run.x) * level_run.x) * scale * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let result_1 = level_run.x * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:84
         let result_2 = scale * bitcast<f32>(weight_run.x);
-        let scale_1 = inverseSqrt(bitcast<f32>(variance_run.y) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:81
-        let dweight_1 = (covariance_run.y + (origin_run.y - bitcast<f32>(mean_run.y) + offset_run.y) * level_run.y) * scale_1 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:82
-        let result_1_1 = level_run.y * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let scale_1 = inverseSqrt(bitcast<f32>(variance_run.y) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:82
+        let dweight_1 = (covariance_run.y + (origin_run.y - bitcast<f32>(mean_run.y) + offset_run.y) * level_run.y) * scale_1 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let result_1_1 = level_run.y * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:84
         let result_2_1 = scale_1 * bitcast<f32>(weight_run.y);
-        let scale_2 = inverseSqrt(bitcast<f32>(variance_run.z) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:81
-        let dweight_2 = (covariance_run.z + (origin_run.z - bitcast<f32>(mean_run.z) + offset_run.z) * level_run.z) * scale_2 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:82
-        let result_1_2 = level_run.z * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let scale_2 = inverseSqrt(bitcast<f32>(variance_run.z) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:82
+        let dweight_2 = (covariance_run.z + (origin_run.z - bitcast<f32>(mean_run.z) + offset_run.z) * level_run.z) * scale_2 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let result_1_2 = level_run.z * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:84
         let result_2_2 = scale_2 * bitcast<f32>(weight_run.z);
-        let scale_3 = inverseSqrt(bitcast<f32>(variance_run.w) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:81
-        let dweight_3 = (covariance_run.w + (origin_run.w - bitcast<f32>(mean_run.w) + offset_run.w) * level_run.w) * scale_3 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:82
-        let result_1_3 = level_run.w * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let scale_3 = inverseSqrt(bitcast<f32>(variance_run.w) + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:82
+        let dweight_3 = (covariance_run.w + (origin_run.w - bitcast<f32>(mean_run.w) + offset_run.w) * level_run.w) * scale_3 * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+        let result_1_3 = level_run.w * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:84
         let result_2_3 = scale_3 * bitcast<f32>(weight_run.w);
         batch_norm_inference_terms_f32_out[i >> 2u] = vec4<f32>(dweight, dweight_1, dweight_2, dweight_3);  // <fused inference_terms>:6
         batch_norm_inference_terms_f32_out_1[i >> 2u] = vec4<f32>(
@@ -1299,9 +1299,9 @@ fn batch_norm_inference_terms_f32(
             let mean = bitcast<f32>(batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.mean_offset + i_1) >> 2u][(batch_norm_inference_terms_f32_params.mean_offset + i_1) & 3]);
             let variance = bitcast<f32>(batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.variance_offset + i_1) >> 2u][(batch_norm_inference_terms_f32_params.variance_offset + i_1) & 3]);
             let weight = bitcast<f32>(batch_norm_inference_terms_f32_mean[(batch_norm_inference_terms_f32_params.weight_offset + i_1) >> 2u][(batch_norm_inference_terms_f32_params.weight_offset + i_1) & 3]);
-            let scale = inverseSqrt(variance + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:81
-            let dweight = (covariance + (origin - mean + offset) * level) * scale * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:82
-            let result_1 = level * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+            let scale = inverseSqrt(variance + batch_norm_inference_terms_f32_params.eps);  // batch_gradients.py:82
+            let dweight = (covariance + (origin - mean + offset) * level) * scale * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:83
+            let result_1 = level * batch_norm_inference_terms_f32_params.count;  // batch_gradients.py:84
             let result_2 = scale * weight;
             batch_norm_inference_terms_f32_out[i_1 >> 2u][i_1 & 3] = dweight;  // <fused inference_terms>:4
             batch_norm_inference_terms_f32_out_1[i_1 >> 2u][i_1 & 3] = result_1;  // <fused inference_terms>:5
@@ -1339,7 +1339,7 @@ struct batch_norm_dx_f32_Params {
 @group(0) @binding(7) var<uniform> batch_norm_dx_f32_params: batch_norm_dx_f32_Params;
 
 // dx = gain * dy + slope * (x - origin) + shift on (N, C, positions). Launch a thread for each.
-// From batch_gradients.py:87
+// From batch_gradients.py:88
 @compute @workgroup_size(128)
 fn batch_norm_dx_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -1354,9 +1354,9 @@ fn batch_norm_dx_f32(
     let index_1 = i32(u32(index) / u32(batch_norm_dx_f32_params.threads_2));
     let channel = i32(u32(index_1) % u32(batch_norm_dx_f32_params.threads_1));
     let sample = i32(u32(index_1) / u32(batch_norm_dx_f32_params.threads_1));
-    var value = batch_norm_dx_f32_gain[channel] * batch_norm_dx_f32_dy[(sample * batch_norm_dx_f32_params.dy_extent_1 + channel) * batch_norm_dx_f32_params.dy_extent_2 + i];  // batch_gradients.py:99
-    value += batch_norm_dx_f32_slope[channel] * (batch_norm_dx_f32_x[(sample * batch_norm_dx_f32_params.x_extent_1 + channel) * batch_norm_dx_f32_params.x_extent_2 + i] - batch_norm_dx_f32_origin[channel]) + batch_norm_dx_f32_shift[channel];  // batch_gradients.py:101
-    batch_norm_dx_f32_dx[(sample * batch_norm_dx_f32_params.dx_extent_1 + channel) * batch_norm_dx_f32_params.dx_extent_2 + i] = value;  // batch_gradients.py:102
+    var value = batch_norm_dx_f32_gain[channel] * batch_norm_dx_f32_dy[(sample * batch_norm_dx_f32_params.dy_extent_1 + channel) * batch_norm_dx_f32_params.dy_extent_2 + i];  // batch_gradients.py:100
+    value += batch_norm_dx_f32_slope[channel] * (batch_norm_dx_f32_x[(sample * batch_norm_dx_f32_params.x_extent_1 + channel) * batch_norm_dx_f32_params.x_extent_2 + i] - batch_norm_dx_f32_origin[channel]) + batch_norm_dx_f32_shift[channel];  // batch_gradients.py:102
+    batch_norm_dx_f32_dx[(sample * batch_norm_dx_f32_params.dx_extent_1 + channel) * batch_norm_dx_f32_params.dx_extent_2 + i] = value;  // batch_gradients.py:103
 }
 
 struct batch_norm_dx_f32_wide_rows_Params {
@@ -1389,7 +1389,7 @@ struct batch_norm_dx_f32_wide_rows_Params {
 
 // dx = gain * dy + slope * (x - origin) + shift on (N, C, positions). Launch a thread for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From batch_gradients.py:87
+// From batch_gradients.py:88
 @compute @workgroup_size(128)
 fn batch_norm_dx_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1406,17 +1406,17 @@ fn batch_norm_dx_f32_wide_rows(
     let sample = i32(u32(index_2) / u32(batch_norm_dx_f32_wide_rows_params.threads_1));
     let i = index_1 * 4;
     if i + 3 < batch_norm_dx_f32_wide_rows_params.threads_2 {
-        let dy_run = batch_norm_dx_f32_wide_rows_dy[((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i) >> 2u];  // batch_gradients.py:98
+        let dy_run = batch_norm_dx_f32_wide_rows_dy[((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i) >> 2u];  // batch_gradients.py:99
         let x_run = batch_norm_dx_f32_wide_rows_x[((sample * batch_norm_dx_f32_wide_rows_params.x_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.x_extent_2 + i) >> 2u];
-        var value = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.x;  // batch_gradients.py:99
-        value += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.x - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:101
-        var value_1 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.y;  // batch_gradients.py:99
-        value_1 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.y - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:101
-        var value_2 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.z;  // batch_gradients.py:99
-        value_2 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.z - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:101
-        var value_3 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.w;  // batch_gradients.py:99
-        value_3 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.w - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:101
-        batch_norm_dx_f32_wide_rows_dx[((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i) >> 2u] = vec4<f32>(  // batch_gradients.py:102
+        var value = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.x;  // batch_gradients.py:100
+        value += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.x - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:102
+        var value_1 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.y;  // batch_gradients.py:100
+        value_1 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.y - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:102
+        var value_2 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.z;  // batch_gradients.py:100
+        value_2 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.z - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:102
+        var value_3 = batch_norm_dx_f32_wide_rows_gain[channel] * dy_run.w;  // batch_gradients.py:100
+        value_3 += batch_norm_dx_f32_wide_rows_slope[channel] * (x_run.w - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:102
+        batch_norm_dx_f32_wide_rows_dx[((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i) >> 2u] = vec4<f32>(  // batch_gradients.py:103
             value,
             value_1,
             value_2,
@@ -1424,9 +1424,9 @@ fn batch_norm_dx_f32_wide_rows(
         );
     } else {
         for (var i_1 = i; i_1 < min(i + 4, batch_norm_dx_f32_wide_rows_params.threads_2); i_1++) {
-            var value = batch_norm_dx_f32_wide_rows_gain[channel] * batch_norm_dx_f32_wide_rows_dy[((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i_1) & 3];  // batch_gradients.py:99
-            value += batch_norm_dx_f32_wide_rows_slope[channel] * (batch_norm_dx_f32_wide_rows_x[((sample * batch_norm_dx_f32_wide_rows_params.x_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.x_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.x_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.x_extent_2 + i_1) & 3] - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:101
-            batch_norm_dx_f32_wide_rows_dx[((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i_1) & 3] = value;  // batch_gradients.py:102
+            var value = batch_norm_dx_f32_wide_rows_gain[channel] * batch_norm_dx_f32_wide_rows_dy[((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.dy_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dy_extent_2 + i_1) & 3];  // batch_gradients.py:100
+            value += batch_norm_dx_f32_wide_rows_slope[channel] * (batch_norm_dx_f32_wide_rows_x[((sample * batch_norm_dx_f32_wide_rows_params.x_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.x_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.x_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.x_extent_2 + i_1) & 3] - batch_norm_dx_f32_wide_rows_origin[channel]) + batch_norm_dx_f32_wide_rows_shift[channel];  // batch_gradients.py:102
+            batch_norm_dx_f32_wide_rows_dx[((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i_1) >> 2u][((sample * batch_norm_dx_f32_wide_rows_params.dx_extent_1 + channel) * batch_norm_dx_f32_wide_rows_params.dx_extent_2 + i_1) & 3] = value;  // batch_gradients.py:103
         }
     }
 }

@@ -681,7 +681,8 @@ fn channel_norm_backward_f32(
         let sums_1_1 = as_run(values_0_4);  // channel_kernels.py:92
         let level = sums_0_2 * share;  // channel_kernels.py:236
         let slope = sums_1_1 * share;
-        for (var start = 0; start < count; start += 32) {  // channel_kernels.py:237
+        let gain = select(moments_2, 0.0, count == 1);  // channel_kernels.py:238
+        for (var start = 0; start < count; start += 32) {  // channel_kernels.py:239
             let wanted_1 = start + (thread >> 5u);  // channel_kernels.py:47
             let channels_0_0 = min(wanted_1, count - 1);  // channel_kernels.py:48
             let channels_0_1 = wanted_1 < count;
@@ -713,38 +714,38 @@ fn channel_norm_backward_f32(
             let normal = (runs_0 - centre - offset) * moments_2;  // channel_kernels.py:176
             let w = channel_norm_backward_f32_weight[channels_0_0];
             let g = runs_0_1 * w;  // channel_kernels.py:179
-            if channels_0_1 & at_2 {  // channel_kernels.py:244
-                let run_1 = moments_2 * (g - level - slope * normal);  // channel_kernels.py:245
+            if channels_0_1 & at_2 {  // channel_kernels.py:246
+                let run_1 = gain * (g - level - slope * normal);  // channel_kernels.py:247
                 channel_norm_backward_f32_dx[(b * channel_norm_backward_f32_params.dx_extent_1 + channels_0_0) * channel_norm_backward_f32_params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[0] += item(runs_0_1 * normal);  // channel_kernels.py:247
-                dbias[0] += item(runs_0_1);  // channel_kernels.py:248
+                dweight[0] += item(runs_0_1 * normal);  // channel_kernels.py:249
+                dbias[0] += item(runs_0_1);  // channel_kernels.py:250
             }
             let normal_1 = (runs_1 - centre - offset) * moments_2;  // channel_kernels.py:176
             let w_1 = channel_norm_backward_f32_weight[channels_1_0];
             let g_1 = runs_1_1 * w_1;  // channel_kernels.py:179
-            if channels_1_1 & at_2 {  // channel_kernels.py:244
-                let run_1 = moments_2 * (g_1 - level - slope * normal_1);  // channel_kernels.py:245
+            if channels_1_1 & at_2 {  // channel_kernels.py:246
+                let run_1 = gain * (g_1 - level - slope * normal_1);  // channel_kernels.py:247
                 channel_norm_backward_f32_dx[(b * channel_norm_backward_f32_params.dx_extent_1 + channels_1_0) * channel_norm_backward_f32_params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[1] += item(runs_1_1 * normal_1);  // channel_kernels.py:247
-                dbias[1] += item(runs_1_1);  // channel_kernels.py:248
+                dweight[1] += item(runs_1_1 * normal_1);  // channel_kernels.py:249
+                dbias[1] += item(runs_1_1);  // channel_kernels.py:250
             }
             let normal_2 = (runs_2 - centre - offset) * moments_2;  // channel_kernels.py:176
             let w_2 = channel_norm_backward_f32_weight[channels_2_0];
             let g_2 = runs_2_1 * w_2;  // channel_kernels.py:179
-            if channels_2_1 & at_2 {  // channel_kernels.py:244
-                let run_1 = moments_2 * (g_2 - level - slope * normal_2);  // channel_kernels.py:245
+            if channels_2_1 & at_2 {  // channel_kernels.py:246
+                let run_1 = gain * (g_2 - level - slope * normal_2);  // channel_kernels.py:247
                 channel_norm_backward_f32_dx[(b * channel_norm_backward_f32_params.dx_extent_1 + channels_2_0) * channel_norm_backward_f32_params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[2] += item(runs_2_1 * normal_2);  // channel_kernels.py:247
-                dbias[2] += item(runs_2_1);  // channel_kernels.py:248
+                dweight[2] += item(runs_2_1 * normal_2);  // channel_kernels.py:249
+                dbias[2] += item(runs_2_1);  // channel_kernels.py:250
             }
             let normal_3 = (runs_3 - centre - offset) * moments_2;  // channel_kernels.py:176
             let w_3 = channel_norm_backward_f32_weight[channels_3_0];
             let g_3 = runs_3_1 * w_3;  // channel_kernels.py:179
-            if channels_3_1 & at_2 {  // channel_kernels.py:244
-                let run_1 = moments_2 * (g_3 - level - slope * normal_3);  // channel_kernels.py:245
+            if channels_3_1 & at_2 {  // channel_kernels.py:246
+                let run_1 = gain * (g_3 - level - slope * normal_3);  // channel_kernels.py:247
                 channel_norm_backward_f32_dx[(b * channel_norm_backward_f32_params.dx_extent_1 + channels_3_0) * channel_norm_backward_f32_params.dx_extent_2 + run] = item(run_1);  // channel_kernels.py:66
-                dweight[3] += item(runs_3_1 * normal_3);  // channel_kernels.py:247
-                dbias[3] += item(runs_3_1);  // channel_kernels.py:248
+                dweight[3] += item(runs_3_1 * normal_3);  // channel_kernels.py:249
+                dbias[3] += item(runs_3_1);  // channel_kernels.py:250
             }
             if channels_0_1 {  // channel_kernels.py:189
                 channel_norm_backward_f32_parts[(block * channel_norm_backward_f32_params.parts_extent_2 + channels_0_0) * channel_norm_backward_f32_params.parts_extent_3 + lane] = dweight[0] + channel_norm_backward_f32_parts[(block * channel_norm_backward_f32_params.parts_extent_2 + channels_0_0) * channel_norm_backward_f32_params.parts_extent_3 + lane];  // channel_kernels.py:190
@@ -762,7 +763,7 @@ fn channel_norm_backward_f32(
                 channel_norm_backward_f32_parts[(block * channel_norm_backward_f32_params.parts_extent_2 + channels_3_0) * channel_norm_backward_f32_params.parts_extent_3 + lane] = dweight[3] + channel_norm_backward_f32_parts[(block * channel_norm_backward_f32_params.parts_extent_2 + channels_3_0) * channel_norm_backward_f32_params.parts_extent_3 + lane];  // channel_kernels.py:190
                 channel_norm_backward_f32_parts[((channel_norm_backward_f32_params.parts_extent_1 + block) * channel_norm_backward_f32_params.parts_extent_2 + channels_3_0) * channel_norm_backward_f32_params.parts_extent_3 + lane] = dbias[3] + channel_norm_backward_f32_parts[((channel_norm_backward_f32_params.parts_extent_1 + block) * channel_norm_backward_f32_params.parts_extent_2 + channels_3_0) * channel_norm_backward_f32_params.parts_extent_3 + lane];  // channel_kernels.py:191
             }
-            dweight[0] = 0.0;  // channel_kernels.py:252
+            dweight[0] = 0.0;  // channel_kernels.py:254
             dbias[0] = 0.0;
             dweight[1] = 0.0;
             dbias[1] = 0.0;

@@ -262,7 +262,7 @@ fn rms_norm_backward_f32(
         let products = t_1 * share;
         let scale = inverseSqrt(squares + rms_norm_backward_f32_params.eps);  // row_gradients.py:85
         let slope = products * scale;  // row_gradients.py:86
-        for (var k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:159
+        for (var k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:161
             let start = k_1 * 1024;
             if start < cols {
                 let col = start + tid;  // row_gradients.py:24
@@ -285,33 +285,33 @@ fn rms_norm_backward_f32(
                 let run_0_5 = dy_held[k_1 * 4 + 1];
                 let run_0_6 = dy_held[k_1 * 4 + 2];
                 let run_0_7 = dy_held[k_1 * 4 + 3];
-                if runs_0_1 {  // row_gradients.py:166
-                    let normal = run_0 * scale;  // row_gradients.py:168
-                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:169
-                    let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                    dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                if runs_0_1 {  // row_gradients.py:168
+                    let normal = run_0 * scale;  // row_gradients.py:170
+                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:171
+                    let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                    dweight[0] = run_0_4 * normal;  // row_gradients.py:180
                 }
-                if runs_1_1 {  // row_gradients.py:166
-                    let normal = run_0_1 * scale;  // row_gradients.py:168
-                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:169
-                    let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                    dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                if runs_1_1 {  // row_gradients.py:168
+                    let normal = run_0_1 * scale;  // row_gradients.py:170
+                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:171
+                    let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                    dweight[1] = run_0_5 * normal;  // row_gradients.py:180
                 }
-                if runs_2_1 {  // row_gradients.py:166
-                    let normal = run_0_2 * scale;  // row_gradients.py:168
-                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:169
-                    let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                    dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                if runs_2_1 {  // row_gradients.py:168
+                    let normal = run_0_2 * scale;  // row_gradients.py:170
+                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:171
+                    let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                    dweight[2] = run_0_6 * normal;  // row_gradients.py:180
                 }
-                if runs_3_1 {  // row_gradients.py:166
-                    let normal = run_0_3 * scale;  // row_gradients.py:168
-                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:169
-                    let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                    dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                if runs_3_1 {  // row_gradients.py:168
+                    let normal = run_0_3 * scale;  // row_gradients.py:170
+                    let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:171
+                    let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                    rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                    dweight[3] = run_0_7 * normal;  // row_gradients.py:180
                 }
                 if runs_0_1 {  // row_gradients.py:63
                     let run_0_8 = rms_norm_backward_f32_parts[block * rms_norm_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -331,7 +331,7 @@ fn rms_norm_backward_f32(
                 }
             }
         }
-        for (var start = 2048; start < cols; start += 1024) {  // row_gradients.py:159
+        for (var start = 2048; start < cols; start += 1024) {  // row_gradients.py:161
             let col = start + tid;  // row_gradients.py:24
             let runs_0_0 = min(col, cols - 1);  // row_gradients.py:25
             let runs_0_1 = col < cols;
@@ -352,33 +352,33 @@ fn rms_norm_backward_f32(
             let run_0_5 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_1_0];
             let run_0_6 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_2_0];
             let run_0_7 = rms_norm_backward_f32_dy[row * rms_norm_backward_f32_params.dy_extent_1 + runs_3_0];
-            if runs_0_1 {  // row_gradients.py:166
-                let normal = run_0 * scale;  // row_gradients.py:168
-                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:169
-                let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+            if runs_0_1 {  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:170
+                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_0_0];  // row_gradients.py:171
+                let value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if runs_1_1 {  // row_gradients.py:166
-                let normal = run_0_1 * scale;  // row_gradients.py:168
-                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:169
-                let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+            if runs_1_1 {  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:170
+                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_1_0];  // row_gradients.py:171
+                let value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if runs_2_1 {  // row_gradients.py:166
-                let normal = run_0_2 * scale;  // row_gradients.py:168
-                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:169
-                let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+            if runs_2_1 {  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:170
+                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_2_0];  // row_gradients.py:171
+                let value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if runs_3_1 {  // row_gradients.py:166
-                let normal = run_0_3 * scale;  // row_gradients.py:168
-                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:169
-                let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+            if runs_3_1 {  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:170
+                let w = rms_norm_backward_f32_weight[rms_norm_backward_f32_params.weight_offset + runs_3_0];  // row_gradients.py:171
+                let value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                rms_norm_backward_f32_dx[row * rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if runs_0_1 {  // row_gradients.py:63
                 let run_0_8 = rms_norm_backward_f32_parts[block * rms_norm_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -750,7 +750,8 @@ fn layer_norm_backward_f32(
         let products = t_3 * share;
         let scale = inverseSqrt(maximum(squares - offset * offset, 0.0) + layer_norm_backward_f32_params.eps);  // row_gradients.py:88
         let slope = (products - offset * level) * scale;  // row_gradients.py:89
-        for (var k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:159
+        let gain = select(scale, 0.0, cols == 1);  // row_gradients.py:160
+        for (var k_1 = 0; k_1 < 2; k_1++) {  // row_gradients.py:161
             let start = k_1 * 1024;
             if start < cols {
                 let col_4 = start + col;  // row_gradients.py:24
@@ -773,37 +774,37 @@ fn layer_norm_backward_f32(
                 let run_0_9 = dy_held[k_1 * 4 + 1];
                 let run_0_10 = dy_held[k_1 * 4 + 2];
                 let run_0_11 = dy_held[k_1 * 4 + 3];
-                if runs_0_1_1 {  // row_gradients.py:166
-                    let normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:168
-                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_0_0_1];  // row_gradients.py:169
-                    let value = scale * (run_0_8 * w - level - slope * normal);  // row_gradients.py:174
-                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:175
-                    dweight[0] = run_0_8 * normal;  // row_gradients.py:178
-                    dbias[0] = run_0_8;  // row_gradients.py:179
+                if runs_0_1_1 {  // row_gradients.py:168
+                    let normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:170
+                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_0_0_1];  // row_gradients.py:171
+                    let value = gain * (run_0_8 * w - level - slope * normal);  // row_gradients.py:176
+                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:177
+                    dweight[0] = run_0_8 * normal;  // row_gradients.py:180
+                    dbias[0] = run_0_8;  // row_gradients.py:181
                 }
-                if runs_1_1_1 {  // row_gradients.py:166
-                    let normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:168
-                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_1_0_1];  // row_gradients.py:169
-                    let value = scale * (run_0_9 * w - level - slope * normal);  // row_gradients.py:174
-                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:175
-                    dweight[1] = run_0_9 * normal;  // row_gradients.py:178
-                    dbias[1] = run_0_9;  // row_gradients.py:179
+                if runs_1_1_1 {  // row_gradients.py:168
+                    let normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:170
+                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_1_0_1];  // row_gradients.py:171
+                    let value = gain * (run_0_9 * w - level - slope * normal);  // row_gradients.py:176
+                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:177
+                    dweight[1] = run_0_9 * normal;  // row_gradients.py:180
+                    dbias[1] = run_0_9;  // row_gradients.py:181
                 }
-                if runs_2_1_1 {  // row_gradients.py:166
-                    let normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:168
-                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_2_0_1];  // row_gradients.py:169
-                    let value = scale * (run_0_10 * w - level - slope * normal);  // row_gradients.py:174
-                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:175
-                    dweight[2] = run_0_10 * normal;  // row_gradients.py:178
-                    dbias[2] = run_0_10;  // row_gradients.py:179
+                if runs_2_1_1 {  // row_gradients.py:168
+                    let normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:170
+                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_2_0_1];  // row_gradients.py:171
+                    let value = gain * (run_0_10 * w - level - slope * normal);  // row_gradients.py:176
+                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:177
+                    dweight[2] = run_0_10 * normal;  // row_gradients.py:180
+                    dbias[2] = run_0_10;  // row_gradients.py:181
                 }
-                if runs_3_1_1 {  // row_gradients.py:166
-                    let normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:168
-                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_3_0_1];  // row_gradients.py:169
-                    let value = scale * (run_0_11 * w - level - slope * normal);  // row_gradients.py:174
-                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:175
-                    dweight[3] = run_0_11 * normal;  // row_gradients.py:178
-                    dbias[3] = run_0_11;  // row_gradients.py:179
+                if runs_3_1_1 {  // row_gradients.py:168
+                    let normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:170
+                    let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_3_0_1];  // row_gradients.py:171
+                    let value = gain * (run_0_11 * w - level - slope * normal);  // row_gradients.py:176
+                    layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:177
+                    dweight[3] = run_0_11 * normal;  // row_gradients.py:180
+                    dbias[3] = run_0_11;  // row_gradients.py:181
                 }
                 if runs_0_1_1 {  // row_gradients.py:63
                     let run_0_12 = layer_norm_backward_f32_parts[block * layer_norm_backward_f32_params.parts_extent_1 + runs_0_0_1];  // fused.py:23
@@ -835,7 +836,7 @@ fn layer_norm_backward_f32(
                 }
             }
         }
-        for (var start = 2048; start < cols; start += 1024) {  // row_gradients.py:159
+        for (var start = 2048; start < cols; start += 1024) {  // row_gradients.py:161
             let col_4 = start + col;  // row_gradients.py:24
             let runs_0_0_1 = min(col_4, cols - 1);  // row_gradients.py:25
             let runs_0_1_1 = col_4 < cols;
@@ -856,37 +857,37 @@ fn layer_norm_backward_f32(
             let run_0_9 = layer_norm_backward_f32_dy[row * layer_norm_backward_f32_params.dy_extent_1 + runs_1_0_1];
             let run_0_10 = layer_norm_backward_f32_dy[row * layer_norm_backward_f32_params.dy_extent_1 + runs_2_0_1];
             let run_0_11 = layer_norm_backward_f32_dy[row * layer_norm_backward_f32_params.dy_extent_1 + runs_3_0_1];
-            if runs_0_1_1 {  // row_gradients.py:166
-                let normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:168
-                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_0_0_1];  // row_gradients.py:169
-                let value = scale * (run_0_8 * w - level - slope * normal);  // row_gradients.py:174
-                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:175
-                dweight[0] = run_0_8 * normal;  // row_gradients.py:178
-                dbias[0] = run_0_8;  // row_gradients.py:179
+            if runs_0_1_1 {  // row_gradients.py:168
+                let normal = (run_0_4 - centre - offset) * scale;  // row_gradients.py:170
+                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_0_0_1];  // row_gradients.py:171
+                let value = gain * (run_0_8 * w - level - slope * normal);  // row_gradients.py:176
+                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_0_0_1] = value;  // row_gradients.py:177
+                dweight[0] = run_0_8 * normal;  // row_gradients.py:180
+                dbias[0] = run_0_8;  // row_gradients.py:181
             }
-            if runs_1_1_1 {  // row_gradients.py:166
-                let normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:168
-                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_1_0_1];  // row_gradients.py:169
-                let value = scale * (run_0_9 * w - level - slope * normal);  // row_gradients.py:174
-                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:175
-                dweight[1] = run_0_9 * normal;  // row_gradients.py:178
-                dbias[1] = run_0_9;  // row_gradients.py:179
+            if runs_1_1_1 {  // row_gradients.py:168
+                let normal = (run_0_5 - centre - offset) * scale;  // row_gradients.py:170
+                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_1_0_1];  // row_gradients.py:171
+                let value = gain * (run_0_9 * w - level - slope * normal);  // row_gradients.py:176
+                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_1_0_1] = value;  // row_gradients.py:177
+                dweight[1] = run_0_9 * normal;  // row_gradients.py:180
+                dbias[1] = run_0_9;  // row_gradients.py:181
             }
-            if runs_2_1_1 {  // row_gradients.py:166
-                let normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:168
-                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_2_0_1];  // row_gradients.py:169
-                let value = scale * (run_0_10 * w - level - slope * normal);  // row_gradients.py:174
-                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:175
-                dweight[2] = run_0_10 * normal;  // row_gradients.py:178
-                dbias[2] = run_0_10;  // row_gradients.py:179
+            if runs_2_1_1 {  // row_gradients.py:168
+                let normal = (run_0_6 - centre - offset) * scale;  // row_gradients.py:170
+                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_2_0_1];  // row_gradients.py:171
+                let value = gain * (run_0_10 * w - level - slope * normal);  // row_gradients.py:176
+                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_2_0_1] = value;  // row_gradients.py:177
+                dweight[2] = run_0_10 * normal;  // row_gradients.py:180
+                dbias[2] = run_0_10;  // row_gradients.py:181
             }
-            if runs_3_1_1 {  // row_gradients.py:166
-                let normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:168
-                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_3_0_1];  // row_gradients.py:169
-                let value = scale * (run_0_11 * w - level - slope * normal);  // row_gradients.py:174
-                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:175
-                dweight[3] = run_0_11 * normal;  // row_gradients.py:178
-                dbias[3] = run_0_11;  // row_gradients.py:179
+            if runs_3_1_1 {  // row_gradients.py:168
+                let normal = (run_0_7 - centre - offset) * scale;  // row_gradients.py:170
+                let w = layer_norm_backward_f32_weight[layer_norm_backward_f32_params.weight_offset + runs_3_0_1];  // row_gradients.py:171
+                let value = gain * (run_0_11 * w - level - slope * normal);  // row_gradients.py:176
+                layer_norm_backward_f32_dx[row * layer_norm_backward_f32_params.dx_extent_1 + runs_3_0_1] = value;  // row_gradients.py:177
+                dweight[3] = run_0_11 * normal;  // row_gradients.py:180
+                dbias[3] = run_0_11;  // row_gradients.py:181
             }
             if runs_0_1_1 {  // row_gradients.py:63
                 let run_0_12 = layer_norm_backward_f32_parts[block * layer_norm_backward_f32_params.parts_extent_1 + runs_0_0_1];  // fused.py:23
@@ -1157,41 +1158,41 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_9 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_1_0];
             let run_0_10 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_2_0];
             let run_0_11 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_3_0];
-            if runs_0_1 {  // row_gradients.py:166
-                let normal = run_0 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:169
-                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_8;  // row_gradients.py:175
+            if runs_0_1 {  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:171
+                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_8;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:179
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if runs_1_1 {  // row_gradients.py:166
-                let normal = run_0_1 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:169
-                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_9;  // row_gradients.py:175
+            if runs_1_1 {  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:171
+                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_9;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:179
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if runs_2_1 {  // row_gradients.py:166
-                let normal = run_0_2 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:169
-                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_10;  // row_gradients.py:175
+            if runs_2_1 {  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:171
+                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_10;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:179
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if runs_3_1 {  // row_gradients.py:166
-                let normal = run_0_3 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:169
-                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_11;  // row_gradients.py:175
+            if runs_3_1 {  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:171
+                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_11;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:179
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if runs_0_1 {  // row_gradients.py:63
                 let run_0_12 = fused_add_rms_norm_backward_f32_parts[block * fused_add_rms_norm_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1210,7 +1211,7 @@ fn fused_add_rms_norm_backward_f32(
                 fused_add_rms_norm_backward_f32_parts[block * fused_add_rms_norm_backward_f32_params.parts_extent_1 + runs_3_0] = dweight[3] + run_0_12;  // row_gradients.py:56
             }
         }
-        for (var start = 1024; start < cols; start += 1024) {  // row_gradients.py:159
+        for (var start = 1024; start < cols; start += 1024) {  // row_gradients.py:161
             let col_1 = start + col;  // row_gradients.py:24
             let runs_0_0 = min(col_1, cols - 1);  // row_gradients.py:25
             let runs_0_1 = col_1 < cols;
@@ -1235,41 +1236,41 @@ fn fused_add_rms_norm_backward_f32(
             let run_0_9 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_1_0];
             let run_0_10 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_2_0];
             let run_0_11 = fused_add_rms_norm_backward_f32_dh[row * fused_add_rms_norm_backward_f32_params.dh_extent_1 + runs_3_0];
-            if runs_0_1 {  // row_gradients.py:166
-                let normal = run_0 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:169
-                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_8;  // row_gradients.py:175
+            if runs_0_1 {  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_0_0]);  // row_gradients.py:171
+                var value = scale * (run_0_4 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_8;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_0_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:177
-                dweight[0] = run_0_4 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_0_0] = value;  // row_gradients.py:179
+                dweight[0] = run_0_4 * normal;  // row_gradients.py:180
             }
-            if runs_1_1 {  // row_gradients.py:166
-                let normal = run_0_1 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:169
-                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_9;  // row_gradients.py:175
+            if runs_1_1 {  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_1_0]);  // row_gradients.py:171
+                var value = scale * (run_0_5 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_9;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_1_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:177
-                dweight[1] = run_0_5 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_1_0] = value;  // row_gradients.py:179
+                dweight[1] = run_0_5 * normal;  // row_gradients.py:180
             }
-            if runs_2_1 {  // row_gradients.py:166
-                let normal = run_0_2 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:169
-                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_10;  // row_gradients.py:175
+            if runs_2_1 {  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_2_0]);  // row_gradients.py:171
+                var value = scale * (run_0_6 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_10;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_2_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:177
-                dweight[2] = run_0_6 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_2_0] = value;  // row_gradients.py:179
+                dweight[2] = run_0_6 * normal;  // row_gradients.py:180
             }
-            if runs_3_1 {  // row_gradients.py:166
-                let normal = run_0_3 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:169
-                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:174
-                value += run_0_11;  // row_gradients.py:175
+            if runs_3_1 {  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(fused_add_rms_norm_backward_f32_other[fused_add_rms_norm_backward_f32_params.weight_offset + runs_3_0]);  // row_gradients.py:171
+                var value = scale * (run_0_7 * w - slope * normal);  // row_gradients.py:176
+                value += run_0_11;  // row_gradients.py:177
                 fused_add_rms_norm_backward_f32_dx[row * fused_add_rms_norm_backward_f32_params.dx_extent_1 + runs_3_0] = value;
-                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:177
-                dweight[3] = run_0_7 * normal;  // row_gradients.py:178
+                fused_add_rms_norm_backward_f32_dother[row * fused_add_rms_norm_backward_f32_params.dother_extent_1 + runs_3_0] = value;  // row_gradients.py:179
+                dweight[3] = run_0_7 * normal;  // row_gradients.py:180
             }
             if runs_0_1 {  // row_gradients.py:63
                 let run_0_12 = fused_add_rms_norm_backward_f32_parts[block * fused_add_rms_norm_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1561,57 +1562,57 @@ fn rms_norm_gated_backward_f32(
             let run_0_9 = other_held[1];
             let run_0_10 = other_held[2];
             let run_0_11 = other_held[3];
-            if runs_0_1 {  // row_gradients.py:166
-                let normal = run_0 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:169
+            if runs_0_1 {  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
                 let dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_4 * sigmoid * (1.0 + run_0_8 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = dnormed * normal;  // row_gradients.py:178
-                dbias[0] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = dnormed * normal;  // row_gradients.py:180
+                dbias[0] = dnormed;  // row_gradients.py:181
             }
-            if runs_1_1 {  // row_gradients.py:166
-                let normal = run_0_1 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:169
+            if runs_1_1 {  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
                 let dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_5 * sigmoid * (1.0 + run_0_9 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = dnormed * normal;  // row_gradients.py:178
-                dbias[1] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = dnormed * normal;  // row_gradients.py:180
+                dbias[1] = dnormed;  // row_gradients.py:181
             }
-            if runs_2_1 {  // row_gradients.py:166
-                let normal = run_0_2 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:169
+            if runs_2_1 {  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
                 let dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_6 * sigmoid * (1.0 + run_0_10 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = dnormed * normal;  // row_gradients.py:178
-                dbias[2] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = dnormed * normal;  // row_gradients.py:180
+                dbias[2] = dnormed;  // row_gradients.py:181
             }
-            if runs_3_1 {  // row_gradients.py:166
-                let normal = run_0_3 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:169
+            if runs_3_1 {  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
                 let dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_7 * sigmoid * (1.0 + run_0_11 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = dnormed * normal;  // row_gradients.py:178
-                dbias[3] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = dnormed * normal;  // row_gradients.py:180
+                dbias[3] = dnormed;  // row_gradients.py:181
             }
             if runs_0_1 {  // row_gradients.py:63
                 let run_0_12 = rms_norm_gated_backward_f32_parts[block * rms_norm_gated_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
@@ -1642,7 +1643,7 @@ fn rms_norm_gated_backward_f32(
                 rms_norm_gated_backward_f32_parts[row_1 * rms_norm_gated_backward_f32_params.parts_extent_1 + runs_3_0] = dbias[3] + run_0_13;  // row_gradients.py:56
             }
         }
-        for (var start = 1024; start < cols; start += 1024) {  // row_gradients.py:159
+        for (var start = 1024; start < cols; start += 1024) {  // row_gradients.py:161
             let col_1 = start + col;  // row_gradients.py:24
             let runs_0_0 = min(col_1, cols - 1);  // row_gradients.py:25
             let runs_0_1 = col_1 < cols;
@@ -1667,57 +1668,57 @@ fn rms_norm_gated_backward_f32(
             let run_0_9 = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.other_offset + (row * rms_norm_gated_backward_f32_params.other_extent_1 + runs_1_0)]);
             let run_0_10 = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.other_offset + (row * rms_norm_gated_backward_f32_params.other_extent_1 + runs_2_0)]);
             let run_0_11 = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.other_offset + (row * rms_norm_gated_backward_f32_params.other_extent_1 + runs_3_0)]);
-            if runs_0_1 {  // row_gradients.py:166
-                let normal = run_0 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:169
+            if runs_0_1 {  // row_gradients.py:168
+                let normal = run_0 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_0_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_8));  // row_gradients.py:95
                 let dnormed = run_0_4 * (run_0_8 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_4 * sigmoid * (1.0 + run_0_8 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:175
-                dweight[0] = dnormed * normal;  // row_gradients.py:178
-                dbias[0] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_0_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_0_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_0_0] = value;  // row_gradients.py:177
+                dweight[0] = dnormed * normal;  // row_gradients.py:180
+                dbias[0] = dnormed;  // row_gradients.py:181
             }
-            if runs_1_1 {  // row_gradients.py:166
-                let normal = run_0_1 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:169
+            if runs_1_1 {  // row_gradients.py:168
+                let normal = run_0_1 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_1_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_9));  // row_gradients.py:95
                 let dnormed = run_0_5 * (run_0_9 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_5 * sigmoid * (1.0 + run_0_9 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:175
-                dweight[1] = dnormed * normal;  // row_gradients.py:178
-                dbias[1] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_1_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_1_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_1_0] = value;  // row_gradients.py:177
+                dweight[1] = dnormed * normal;  // row_gradients.py:180
+                dbias[1] = dnormed;  // row_gradients.py:181
             }
-            if runs_2_1 {  // row_gradients.py:166
-                let normal = run_0_2 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:169
+            if runs_2_1 {  // row_gradients.py:168
+                let normal = run_0_2 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_2_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_10));  // row_gradients.py:95
                 let dnormed = run_0_6 * (run_0_10 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_6 * sigmoid * (1.0 + run_0_10 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:175
-                dweight[2] = dnormed * normal;  // row_gradients.py:178
-                dbias[2] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_2_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_2_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_2_0] = value;  // row_gradients.py:177
+                dweight[2] = dnormed * normal;  // row_gradients.py:180
+                dbias[2] = dnormed;  // row_gradients.py:181
             }
-            if runs_3_1 {  // row_gradients.py:166
-                let normal = run_0_3 * scale;  // row_gradients.py:168
-                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:169
+            if runs_3_1 {  // row_gradients.py:168
+                let normal = run_0_3 * scale;  // row_gradients.py:170
+                let w = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.weight_offset + (group * rms_norm_gated_backward_f32_params.weight_extent_1 + runs_3_0)]);  // row_gradients.py:171
                 let sigmoid = ff_divide(1.0, 1.0 + ff_exp(-run_0_11));  // row_gradients.py:95
                 let dnormed = run_0_7 * (run_0_11 * sigmoid);  // row_gradients.py:96
                 let dgate = run_0_7 * sigmoid * (1.0 + run_0_11 * (1.0 - sigmoid));
-                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:172
-                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:173
-                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:174
-                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:175
-                dweight[3] = dnormed * normal;  // row_gradients.py:178
-                dbias[3] = dnormed;  // row_gradients.py:179
+                let shift = bitcast<f32>(rms_norm_gated_backward_f32_other[rms_norm_gated_backward_f32_params.bias_offset + (group * rms_norm_gated_backward_f32_params.bias_extent_1 + runs_3_0)]);  // row_gradients.py:174
+                rms_norm_gated_backward_f32_dother[row * rms_norm_gated_backward_f32_params.dother_extent_1 + runs_3_0] = dgate * (normal * w + shift);  // row_gradients.py:175
+                let value = scale * (dnormed * w - slope * normal);  // row_gradients.py:176
+                rms_norm_gated_backward_f32_dx[row * rms_norm_gated_backward_f32_params.dx_extent_1 + runs_3_0] = value;  // row_gradients.py:177
+                dweight[3] = dnormed * normal;  // row_gradients.py:180
+                dbias[3] = dnormed;  // row_gradients.py:181
             }
             if runs_0_1 {  // row_gradients.py:63
                 let run_0_12 = rms_norm_gated_backward_f32_parts[block * rms_norm_gated_backward_f32_params.parts_extent_1 + runs_0_0];  // fused.py:23
