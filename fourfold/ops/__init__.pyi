@@ -6,6 +6,7 @@ from ..kernels_src.activations.arithmetic import multiply_backward as multiply_b
 from ..kernels_src.activations.arithmetic import subtract_backward as subtract_backward
 from ..kernels_src.activations.arithmetic import sum_backward as sum_backward
 from ..kernels_src.activations.dropout import dropout as dropout
+from ..kernels_src.activations.dropout import dropout_backward as dropout_backward
 from ..kernels_src.activations.gated import gelu_mul as gelu_mul
 from ..kernels_src.activations.gated import gelu_mul_backward as gelu_mul_backward
 from ..kernels_src.activations.gated import relu_mul as relu_mul
@@ -207,6 +208,7 @@ from ..kernels_src.normalization.norms import rms_norm as rms_norm
 from ..kernels_src.normalization.softmax import log_softmax as log_softmax
 from ..kernels_src.normalization.softmax import log_softmax_backward as log_softmax_backward
 from ..kernels_src.normalization.softmax import logsumexp as logsumexp
+from ..kernels_src.normalization.softmax import logsumexp_backward as logsumexp_backward
 from ..kernels_src.normalization.softmax import softmax as softmax
 from ..kernels_src.normalization.softmax import softmax_backward as softmax_backward
 from ..kernels_src.normalization.softmax import softmax_scaled_masked as softmax_scaled_masked
@@ -283,7 +285,9 @@ from ..kernels_src.sorting.topk import topk as topk
 from ..kernels_src.tokens.embedding import embedding as embedding
 from ..kernels_src.tokens.embedding import embedding_backward as embedding_backward
 from ..kernels_src.tokens.heads import merge_heads as merge_heads
+from ..kernels_src.tokens.heads import merge_heads_backward as merge_heads_backward
 from ..kernels_src.tokens.heads import split_heads as split_heads
+from ..kernels_src.tokens.heads import split_heads_backward as split_heads_backward
 from ..kernels_src.tokens.rope import rope as rope
 from ..kernels_src.tokens.rope import rope_backward as rope_backward
 from . import fft as fft

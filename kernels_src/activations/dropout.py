@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from fourfold import lang as ff
 from fourfold.lang import Array, Const, f32, u32
 
-from ..arguments import FLOATS, check_dtype
+from ..arguments import FLOATS, check_array, check_dtype
 from ..random.calls import parameter, seed_words
 from ..random.philox import philox4x32
 from ..tokens.runs import load_run
 
-__all__ = ["dropout"]
+__all__ = ["dropout", "dropout_backward"]
 
 T = TypeVar("T")
 
@@ -47,15 +47,36 @@ def drop(
 dropout_f32 = drop.specialize(T=f32, RUN=4, WHOLE=False)
 
 
-def dropout(x: Any, p: float = 0.5, seed: Any = None, training: bool = True, *, out: Any = None) -> Any:
+def dropout(
+    x: Any, p: float = 0.5, seed: int | None = None, training: bool = True, *, out: Any = None
+) -> Any:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`.
 
-    A seed gives one mask on every device and for every type. So the gradient is `dropout(dy, p, seed)`.
+    A seed gives one mask on every device and for every type.
     """
-    op = "dropout"
-    call = ff.Operands(op, x=x, out=out)
-    (x,) = call.arrays
+    call = ff.Operands("dropout", x=x, out=out)
+    check_dtype("dropout", "x", call.arrays[0], FLOATS)
+    return _drop_first("dropout", call, p, seed, training)
+
+
+def dropout_backward(
+    dy: Any, x: Any, p: float = 0.5, seed: int | None = None, training: bool = True, *, out: Any = None
+) -> Any:
+    """`dy` under the same mask, so it needs the `seed` that `dropout` was given."""
+    op = "dropout_backward"
+    call = ff.Operands(op, dy=dy, x=x, out=out)
+    dy, x = call.arrays
     check_dtype(op, "x", x, FLOATS)
+    check_array(op, "dy", dy, x.dtype, x.shape)
+    if seed is None and training and 0.0 < parameter(op, "p", p, -math.inf, math.inf) < 1.0:
+        raise ValueError(
+            f"{op}: the mask can't be drawn again without a 'seed'. Give dropout and this the same one"
+        )
+    return _drop_first(op, call, p, seed, training)
+
+
+def _drop_first(op: str, call: ff.Operands, p: float, seed: Any, training: bool) -> Any:
+    x = call.arrays[0]
     p = parameter(op, "p", p, -math.inf, math.inf)
     key = seed_words(op, "seed", seed, 2) if training else ()
     result = call.output(x.shape, x.dtype, in_place=True)

@@ -250,6 +250,15 @@ def test_dropout_keeps_its_share_and_repeats(device):
     assert (ops.dropout(x, p) != ops.dropout(x, p)).any()
 
 
+@in_depth
+def test_the_gradient_of_dropout_has_its_mask(device):
+    x = normal((5, 7))
+    kept = torch.from_numpy(ops.dropout(x, 0.25, 3) != 0)
+    check_backward(None, ops.dropout_backward, lambda x, *_: x * kept / 0.75, x, 0.25, 3)
+    check_backward(None, ops.dropout_backward, lambda x, **_: 1 * x, x, training=False)
+    check_bridge(ops.dropout, None, lambda x, *_: x * kept / 0.75, x, 0.25, 3)
+
+
 def test_the_dropout_mask_is_philox(device):
     # Random123's known answer for a key and counter of zero.
     words = np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])
@@ -332,6 +341,7 @@ def test_bad_arguments_are_named(device):
         (ValueError, "silu_mul: .*'a' must be even", lambda: ops.silu_mul(x[:, 1:])),
         (ValueError, "silu_mul: 'intermediate_size'", lambda: ops.silu_mul(x, intermediate_size=3)),
         (ValueError, r"silu_mul_backward: 'dy' .*\(3, 4\)", lambda: ops.silu_mul_backward(x, x)),
+        (ValueError, "dropout_backward: .* 'seed'", lambda: ops.dropout_backward(x, x, out=out)),
         (ValueError, "dropout: 'p'", lambda: ops.dropout(x, np.nan, out=out)),
         (ValueError, "dropout: 'seed'", lambda: ops.dropout(x, 0.5, -1, out=out)),
         (ValueError, "add_backward: 'a' and 'b'", lambda: ops.add_backward(x, x, x.T)),

@@ -154,9 +154,24 @@ def test_logsumexp_over_any_axes(device, dtype):
     assert_close(ops.logsumexp(x[:, 0, :0], 1), np.full(5, -np.inf), dtype)
 
 
+def torch_logsumexp(x, axis=None, keepdims=False):
+    return x.logsumexp(tuple(range(x.ndim)) if axis is None else axis, keepdims)
+
+
+@each_float
+def test_the_gradient_of_logsumexp(device, dtype):
+    if lacks(device, dtype):
+        return
+    x = (normal((5, 3, 7)) + (1e4 if dtype == np.float32 else 0)).astype(dtype)
+    for axis, keepdims in [(None, False), (0, True), (-1, False), ((2, 0), False)]:
+        check_backward(None, ops.logsumexp_backward, torch_logsumexp, x, axis, keepdims=keepdims)
+    assert ops.logsumexp_backward(x[0, 0, :5], x[:, 0, :0], 1).shape == (5, 0)
+
+
 @in_depth
 def test_through_pytorch(device):
     x = normal((3, 8))
+    check_bridge(ops.logsumexp, None, torch_logsumexp, x, 0)
     check_bridge(ops.softmax, None, torch_softmax, x, 0)
     check_bridge(ops.log_softmax, None, torch_log_softmax, x)
     check_bridge(ops.softmax_scaled_masked, None, torch_masked, x, mask_for(x), 0.3, constant=[1])

@@ -124,6 +124,11 @@ def check_heads(x, batch, length, heads):
     split = ops.split_heads(x, batch, length, heads)
     np.testing.assert_array_equal(split, expected, strict=True)
     np.testing.assert_array_equal(ops.merge_heads(split, batch, length, heads), x, strict=True)
+    # The gradient of a permutation is its inverse.
+    np.testing.assert_array_equal(ops.split_heads_backward(split, x, batch, length, heads), x, strict=True)
+    np.testing.assert_array_equal(
+        ops.merge_heads_backward(x, split, batch, length, heads), expected, strict=True
+    )
 
 
 def test_heads_split_and_merge(device):
@@ -143,6 +148,13 @@ def test_heads_of_any_shape_and_strides(device, sizes):
 def test_through_pytorch(device):
     check_bridge(ops.embedding, None, torch_embedding, normal((9, 4)), tokens((2, 5), 9, np.int64))
     check_bridge(ops.rope, None, torch_rope, normal((5, 16)), 2, 8, 100.0, 3, thorough=True)
+    x = normal((6, 8))
+    check_bridge(
+        ops.split_heads, None, lambda x, *_: x.view(2, 3, 4, 2).swapaxes(1, 2).flatten(0, 1), x, 2, 3, 4
+    )
+    check_bridge(
+        ops.merge_heads, None, lambda x, *_: x.swapaxes(0, 1).flatten(1), x.reshape(4, 6, 2), 1, 6, 4
+    )
 
 
 @in_depth
@@ -161,6 +173,7 @@ def test_bad_arguments_are_named(device):
         (ValueError, "rope: 'position_offset'", lambda: ops.rope(x, 1, 8, 1e4, 2**31 - 3, out=out)),
         (TypeError, "rope: 'position_offset'", lambda: ops.rope(x, 1, 8, 1e4, 1.5, out=out)),
         (TypeError, "rope: 'position_offset'", lambda: ops.rope(x, 1, 8, 1e4, ff.scalar(ff.f32), out=out)),
+        (ValueError, "split_heads_backward: 'dy'", lambda: ops.split_heads_backward(x, x, 2, 2, 4, out=out)),
         (ValueError, "rope_backward: 'dy'", lambda: ops.rope_backward(x, x[1:], 1, 8, out=out)),
         (ValueError, "split_heads: 'x'", lambda: ops.split_heads(x, 2, 2, 3)),
         (ValueError, "merge_heads: 'x'", lambda: ops.merge_heads(x, 2, 2, 2, out=out)),
