@@ -180,7 +180,7 @@ def test_mistakes_are_explained(place):
     with pytest.raises(ValueError, match=r"gradient of 'x' must have shape \(2, 2\)"):
         ff.torch_op(ff.ops.softmax, lambda grad, x, axis: grad[0])(x).sum().backward()
     with pytest.raises(RuntimeError, match="no autograd formula"):
-        ff.torch_op(ff.ops.logsumexp)(x).sum().backward()
+        ff.torch_op(ff.ops.cumsum)(x).sum().backward()
     with pytest.raises(RuntimeError, match="no autograd formula"):
         torch.autograd.grad(gated_op(x, x).sum(), x, create_graph=True)[0].sum().backward()
 
