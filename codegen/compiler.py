@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..dsl import ir
 from ..dsl.analysis.usage import read_arrays, written_arrays
+from ..dsl.collection import collector_paused
 from ..dsl.errors import UnsupportedError
 from ..dsl.limits import VECTOR_BYTES
 from ..dsl.passes.specialize import specialize
@@ -111,6 +112,7 @@ def _arguments(kernel: ir.Kernel) -> list[ir.ArrayDecl]:
     return [param for param in kernel.params if isinstance(param, ir.ArrayDecl)]
 
 
+@collector_paused()
 def compile_variant(
     kernel: ir.Kernel, target: Target, layouts: Sequence[ir.Layout], same_as: Sequence[int], checked: bool
 ) -> tuple[str, EntryPoint]:
@@ -143,6 +145,7 @@ def _for_wide_rows(kernel: ir.Kernel, target: Target, general: _Variant) -> _Var
     return assuming(gains) if gains else None
 
 
+@collector_paused()
 def compile_module(kernels: Sequence[ir.Kernel], target: Target, origin: str) -> Module:
     """One file with every kernel that the target can express. `origin` names their source."""
     shader = Shader(target, [kernel.name for kernel in kernels])

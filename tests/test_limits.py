@@ -4,6 +4,7 @@ Work is counted in function calls, which no other load on the machine changes.
 """
 
 import cProfile
+import gc
 import multiprocessing
 import os
 import runpy
@@ -99,6 +100,19 @@ def test_work_is_linear_in_the_number_of_statements(tmp_path, shape):
     ratio = work(large) / work(large // 10)
     print(f"{shape}: {ratio:.2f}")
     assert ratio <= (15 if large >= 10_000 else 10.5)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_compile_leaves_the_collector_as_it_was(tmp_path, enabled):
+    good, bad = (define(tmp_path / f"{name}.py", f"y[i] = {name}") for name in ("v", "unknown"))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        export([compile_kernel(good.definition).kernel])
+        with pytest.raises(ff.CompileError):
+            compile_kernel(bad.definition)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 # Deep kernels

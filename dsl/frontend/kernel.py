@@ -11,6 +11,7 @@ from .. import ir
 from ..analysis.usage import reachable_functions, read_arrays, written_arrays
 from ..analysis.webs import rename_webs
 from ..build import Names
+from ..collection import collector_paused
 from ..definitions import KernelDefinition, Parameter
 from ..errors import CompileError, Span
 from ..traverse import expressions, rewrite_block
@@ -42,6 +43,7 @@ class Compiled:
     watches: tuple[Watch, ...]
 
 
+@collector_paused()
 def compile_kernel(definition: KernelDefinition, differentiating: bool = False) -> Compiled:
     """With `differentiating`, the IR also holds the custom derivative rules of what it calls."""
     span = definition.source.span(definition.source.node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import io
 import sys
 from collections.abc import Collection, Sequence
@@ -117,8 +116,6 @@ def _compile(
         message = "the C and Rust hosts don't describe tensor maps; read those from the manifest"
         raise typer.BadParameter(message, param_hint="--cuda-arch")
     forms = _targets(targets, subgroups, cuda_arch, metal_matrices)
-    # IR is millions of small objects with no cycles, which Python would keep searching.
-    gc.set_threshold(50_000, 20, 100)
     compile_paths(paths, forms, out, check, hosts, backward, tuning)
 
 
