@@ -203,12 +203,12 @@ from ..kernels_src.normalization.fused import fused_add_rms_norm as fused_add_rm
 from ..kernels_src.normalization.fused import rms_norm_gated as rms_norm_gated
 from ..kernels_src.normalization.groups import group_norm as group_norm
 from ..kernels_src.normalization.groups import group_norm_nhwc as group_norm_nhwc
+from ..kernels_src.normalization.logsumexp_gradient import logsumexp_backward as logsumexp_backward
 from ..kernels_src.normalization.norms import layer_norm as layer_norm
 from ..kernels_src.normalization.norms import rms_norm as rms_norm
 from ..kernels_src.normalization.softmax import log_softmax as log_softmax
 from ..kernels_src.normalization.softmax import log_softmax_backward as log_softmax_backward
 from ..kernels_src.normalization.softmax import logsumexp as logsumexp
-from ..kernels_src.normalization.softmax import logsumexp_backward as logsumexp_backward
 from ..kernels_src.normalization.softmax import softmax as softmax
 from ..kernels_src.normalization.softmax import softmax_backward as softmax_backward
 from ..kernels_src.normalization.softmax import softmax_scaled_masked as softmax_scaled_masked

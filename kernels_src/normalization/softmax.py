@@ -10,15 +10,12 @@ from fourfold import lang as ff
 from fourfold.lang import Array, Const, bf16, f16, f32
 
 from ..arguments import FLOATS, as_rows, check_array, check_dtype, dtypes, integer, real, row_length
-from ..elementwise.arithmetic import multiply
-from ..elementwise.casts import astype
-from ..reductions.calls import axes_of, finish_reduction, reduced_shape
-from ..shapes.copying import copy_into
+from ..reductions.calls import finish_reduction
 from .blocks import choose_block
 from .softmax_passes import CHUNK, differentiate, normalize
 
 __all__ = [
-    "log_softmax", "log_softmax_backward", "logsumexp", "logsumexp_backward", "softmax", "softmax_backward",
+    "log_softmax", "log_softmax_backward", "logsumexp", "softmax", "softmax_backward",
     "softmax_scaled_masked", "softmax_scaled_masked_backward",
 ]  # fmt: skip
 
@@ -184,27 +181,6 @@ def logsumexp(
     (x,) = call.arrays
     check_dtype("logsumexp", "x", x, FLOATS)
     return finish_reduction(call, _LOGSUMEXP, (x,), axis, keepdims, x.dtype)
-
-
-def logsumexp_backward(
-    dy: Any, x: Any, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False, out: Any = None
-) -> Any:
-    """`dy` times the softmax of `x` over the same axes."""
-    op = "logsumexp_backward"
-    call = ff.Operands(op, dy=dy, x=x, out=out)
-    dy, x = call.arrays
-    check_dtype(op, "x", x, FLOATS)
-    axes = axes_of(op, axis, x.ndim)
-    check_array(op, "dy", dy, x.dtype, reduced_shape(x.shape, axes, keepdims))
-    result = call.output(x.shape, x.dtype)
-    if x.size:
-        order = (*(each for each in range(x.ndim) if each not in axes), *axes)
-        moved = x.transpose(order)
-        # Not exp(x - logsumexp(x)), which loses the digits that a large x takes. Narrow types round once.
-        weights = softmax(astype(moved, f32 if x.dtype.itemsize == 2 else x.dtype).reshape(dy.size, -1))
-        multiply(weights, astype(dy, weights.dtype).reshape(-1, 1), out=weights)
-        copy_into(result.transpose(order), astype(weights, x.dtype).reshape(moved.shape))
-    return call.finish()
 
 
 def _check_masked(op: str, scores: ff.DeviceArray, mask: ff.DeviceArray, scale: float) -> float:
