@@ -71,6 +71,8 @@ def test_sizes(device, sizes):
 @in_depth
 def test_the_widest_head(device):
     given = operands(0, 1, 3, 1, 1, 256, 255, 2)
+    y = expected_with_states(given)[0]
+    assert_close(ops.mamba3_siso(*given.values()), y, scale=abs(y).max())
     check(given)
     check_steps(given)
 
