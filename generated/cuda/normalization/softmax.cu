@@ -60,7 +60,7 @@ static __device__ __forceinline__ float inverse_1(float total) {
 }
 
 static __device__ __forceinline__ float logarithm(float state_0, float state_1) {
-    return state_0 + logf(state_1);  // softmax.py:98
+    return state_0 + logf(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -75,7 +75,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f32(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -173,7 +173,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f32_wide_rows(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -309,7 +309,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f16(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -407,7 +407,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_f16_wide_rows(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -613,7 +613,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_bf16(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -711,7 +711,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_bf16_wide_rows(
     const unsigned short* __restrict__ x,
     unsigned short* __restrict__ out,
@@ -917,7 +917,7 @@ typedef struct {
 } softmax_long_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 extern "C" __global__ void __launch_bounds__(256) softmax_long_f32(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -1096,7 +1096,7 @@ typedef struct {
 } log_softmax_f32_Params;
 
 // The logarithm of the softmax of each row. Launch a block for each.
-// From softmax.py:39
+// From softmax.py:36
 extern "C" __global__ void __launch_bounds__(256) log_softmax_f32(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -1194,7 +1194,7 @@ typedef struct {
 
 // The logarithm of the softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:39
+// From softmax.py:36
 extern "C" __global__ void __launch_bounds__(256) log_softmax_f32_wide_rows(
     const float* __restrict__ x,
     float* __restrict__ out,
@@ -1330,7 +1330,7 @@ typedef struct {
 } softmax_scaled_masked_f32_Params;
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:45
+// From softmax.py:42
 extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_f32(
     const float* __restrict__ x,
     const float* __restrict__ mask,
@@ -1431,7 +1431,7 @@ typedef struct {
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:45
+// From softmax.py:42
 extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_f32_wide_rows(
     const float* __restrict__ x,
     const float* __restrict__ mask,
@@ -1591,7 +1591,7 @@ typedef struct {
 } softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 extern "C" __global__ void __launch_bounds__(256) softmax_backward_f32(
     const float* __restrict__ dy,
     const float* __restrict__ x,
@@ -1858,7 +1858,7 @@ typedef struct {
 } log_softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 extern "C" __global__ void __launch_bounds__(256) log_softmax_backward_f32(
     const float* __restrict__ dy,
     const float* __restrict__ x,
@@ -2128,7 +2128,7 @@ typedef struct {
 } softmax_scaled_masked_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:68
+// From softmax.py:65
 extern "C" __global__ void __launch_bounds__(256) softmax_scaled_masked_backward_f32(
     const float* __restrict__ dy,
     const float* __restrict__ x,
@@ -2422,16 +2422,16 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32(
             const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
             const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
             const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
-            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:91
-            const float part_0 = ff_max(x_value, x_value_1);  // softmax.py:93
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = ff_max(x_value, x_value_1);  // softmax.py:90
             const float part_1 = 1.0f + expf(-fabsf(gap));
-            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:91
-            const float part_1_0 = ff_max(x_value_2, x_value_3);  // softmax.py:93
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = ff_max(x_value_2, x_value_3);  // softmax.py:90
             const float part_1_1 = 1.0f + expf(-fabsf(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * expf(-fabsf(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2445,10 +2445,10 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32(
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * expf(-fabsf(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2470,10 +2470,10 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32(
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * expf(-fabsf(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;
@@ -2631,16 +2631,16 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32_wide_rows(
         float own_1_1 = 0.0f;
         if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
             const float4 x_run = *(const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
-            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:91
-            const float part_0 = ff_max(x_run.x, x_run.y);  // softmax.py:93
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = ff_max(x_run.x, x_run.y);  // softmax.py:90
             const float part_1 = 1.0f + expf(-fabsf(gap));
-            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:91
-            const float part_1_0 = ff_max(x_run.z, x_run.w);  // softmax.py:93
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = ff_max(x_run.z, x_run.w);  // softmax.py:90
             const float part_1_1 = 1.0f + expf(-fabsf(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = ff_max(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * expf(-fabsf(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2654,10 +2654,10 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32_wide_rows(
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = ff_max(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * expf(-fabsf(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2679,10 +2679,10 @@ extern "C" __global__ void __launch_bounds__(256) logsumexp_f32_wide_rows(
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = ff_max(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * expf(-fabsf(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;

@@ -53,7 +53,7 @@ static inline float inverse_1(float total) {
 }
 
 static inline float logarithm(float state_0, float state_1) {
-    return state_0 + precise::log(state_1);  // softmax.py:98
+    return state_0 + precise::log(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -68,7 +68,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f32(
     device const float* x [[buffer(0)]],
@@ -168,7 +168,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -306,7 +306,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f16(
     device const ushort* x [[buffer(0)]],
@@ -406,7 +406,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_f16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -614,7 +614,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_bf16(
     device const ushort* x [[buffer(0)]],
@@ -714,7 +714,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_bf16_wide_rows(
     device const ushort* x [[buffer(0)]],
@@ -922,7 +922,7 @@ typedef struct {
 } softmax_long_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_long_f32(
     device const float* x [[buffer(0)]],
@@ -1103,7 +1103,7 @@ typedef struct {
 } log_softmax_f32_Params;
 
 // The logarithm of the softmax of each row. Launch a block for each.
-// From softmax.py:39
+// From softmax.py:36
 [[max_total_threads_per_threadgroup(256)]]
 kernel void log_softmax_f32(
     device const float* x [[buffer(0)]],
@@ -1203,7 +1203,7 @@ typedef struct {
 
 // The logarithm of the softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:39
+// From softmax.py:36
 [[max_total_threads_per_threadgroup(256)]]
 kernel void log_softmax_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -1341,7 +1341,7 @@ typedef struct {
 } softmax_scaled_masked_f32_Params;
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:45
+// From softmax.py:42
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_scaled_masked_f32(
     device const float* x [[buffer(0)]],
@@ -1444,7 +1444,7 @@ typedef struct {
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:45
+// From softmax.py:42
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_scaled_masked_f32_wide_rows(
     device const float* x [[buffer(0)]],
@@ -1606,7 +1606,7 @@ typedef struct {
 } softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_backward_f32(
     device const float* dy [[buffer(0)]],
@@ -1874,7 +1874,7 @@ typedef struct {
 } log_softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 [[max_total_threads_per_threadgroup(256)]]
 kernel void log_softmax_backward_f32(
     device const float* dy [[buffer(0)]],
@@ -2145,7 +2145,7 @@ typedef struct {
 } softmax_scaled_masked_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:68
+// From softmax.py:65
 [[max_total_threads_per_threadgroup(256)]]
 kernel void softmax_scaled_masked_backward_f32(
     device const float* dy [[buffer(0)]],
@@ -2444,16 +2444,16 @@ kernel void logsumexp_f32(
             const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
             const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
             const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
-            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:91
-            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:93
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:90
             const float part_1 = 1.0f + precise::exp(-fabs(gap));
-            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:91
-            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:93
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
             const float part_1_1 = 1.0f + precise::exp(-fabs(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * precise::exp(-fabs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2467,10 +2467,10 @@ kernel void logsumexp_f32(
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * precise::exp(-fabs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2492,10 +2492,10 @@ kernel void logsumexp_f32(
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * precise::exp(-fabs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;
@@ -2656,16 +2656,16 @@ kernel void logsumexp_f32_wide_rows(
         float own_1_1 = 0.0f;
         if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
             const float4 x_run = *(device const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
-            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:91
-            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:93
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
             const float part_1 = 1.0f + precise::exp(-fabs(gap));
-            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:91
-            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:93
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
             const float part_1_1 = 1.0f + precise::exp(-fabs(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * precise::exp(-fabs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2679,10 +2679,10 @@ kernel void logsumexp_f32_wide_rows(
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * precise::exp(-fabs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2704,10 +2704,10 @@ kernel void logsumexp_f32_wide_rows(
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * precise::exp(-fabs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;

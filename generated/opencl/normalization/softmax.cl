@@ -54,7 +54,7 @@ static inline float inverse_1(float total) {
 }
 
 static inline float logarithm(float state_0, float state_1) {
-    return state_0 + log(state_1);  // softmax.py:98
+    return state_0 + log(state_1);  // softmax.py:95
 }
 
 typedef struct {
@@ -69,7 +69,7 @@ typedef struct {
 } softmax_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -175,7 +175,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f32_wide_rows(
     __global const float* restrict x,
     __global float* restrict out,
@@ -319,7 +319,7 @@ typedef struct {
 } softmax_f16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -425,7 +425,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_f16_wide_rows(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -639,7 +639,7 @@ typedef struct {
 } softmax_bf16_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -745,7 +745,7 @@ typedef struct {
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_bf16_wide_rows(
     __global const ushort* restrict x,
     __global ushort* restrict out,
@@ -959,7 +959,7 @@ typedef struct {
 } softmax_long_f32_Params;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_long_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -1145,7 +1145,7 @@ typedef struct {
 } log_softmax_f32_Params;
 
 // The logarithm of the softmax of each row. Launch a block for each.
-// From softmax.py:39
+// From softmax.py:36
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_f32(
     __global const float* restrict x,
     __global float* restrict out,
@@ -1251,7 +1251,7 @@ typedef struct {
 
 // The logarithm of the softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:39
+// From softmax.py:36
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_f32_wide_rows(
     __global const float* restrict x,
     __global float* restrict out,
@@ -1395,7 +1395,7 @@ typedef struct {
 } softmax_scaled_masked_f32_Params;
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:45
+// From softmax.py:42
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_f32(
     __global const float* restrict x,
     __global const float* restrict mask,
@@ -1504,7 +1504,7 @@ typedef struct {
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:45
+// From softmax.py:42
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_f32_wide_rows(
     __global const float* restrict x,
     __global const float* restrict mask,
@@ -1672,7 +1672,7 @@ typedef struct {
 } softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_backward_f32(
     __global const float* restrict dy,
     __global const float* restrict x,
@@ -1949,7 +1949,7 @@ typedef struct {
 } log_softmax_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void log_softmax_backward_f32(
     __global const float* restrict dy,
     __global const float* restrict x,
@@ -2229,7 +2229,7 @@ typedef struct {
 } softmax_scaled_masked_backward_f32_Params;
 
 // The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:68
+// From softmax.py:65
 __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void softmax_scaled_masked_backward_f32(
     __global const float* restrict dy,
     __global const float* restrict x,
@@ -2536,16 +2536,16 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32(
             const float x_value_1 = x[row * params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
             const float x_value_2 = x[row * params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
             const float x_value_3 = x[row * params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
-            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:91
-            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:93
+            const float gap = (x_value == x_value_1) ? 0.0f : x_value - x_value_1;  // softmax.py:88
+            const float part_0 = maximum(x_value, x_value_1);  // softmax.py:90
             const float part_1 = 1.0f + exp(-fabs(gap));
-            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:91
-            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:93
+            const float gap_1 = (x_value_2 == x_value_3) ? 0.0f : x_value_2 - x_value_3;  // softmax.py:88
+            const float part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
             const float part_1_1 = 1.0f + exp(-fabs(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * exp(-fabs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2559,10 +2559,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32(
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * exp(-fabs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2584,10 +2584,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32(
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * exp(-fabs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;
@@ -2741,16 +2741,16 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32_wid
         float own_1_1 = 0.0f;
         if (first + 4 <= length) {  // <fused logsumexp_reduce>:10
             const float4 x_run = *(__global const float4*)&x[row * params.x_extent_1 + first];  // <fused logsumexp_reduce>:11
-            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:91
-            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:93
+            const float gap = (x_run.x == x_run.y) ? 0.0f : x_run.x - x_run.y;  // softmax.py:88
+            const float part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
             const float part_1 = 1.0f + exp(-fabs(gap));
-            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:91
-            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:93
+            const float gap_1 = (x_run.z == x_run.w) ? 0.0f : x_run.z - x_run.w;  // softmax.py:88
+            const float part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
             const float part_1_1 = 1.0f + exp(-fabs(gap_1));
-            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:91
-            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:92
+            const float gap_2 = (part_0 == part_1_0) ? 0.0f : part_0 - part_1_0;  // softmax.py:88
+            const float higher = (gap_2 > 0.0f) ? part_1 : part_1_1;  // softmax.py:89
             const float lower = (gap_2 > 0.0f) ? part_1_1 : part_1;
-            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            const float part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             const float part_2_1 = higher + lower * exp(-fabs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2764,10 +2764,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32_wid
                 float chosen = 0.0f;
                 float chosen_1 = 0.0f;
                 if (a_0) {  // <fused joined>:2
-                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:91
-                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:92
+                    const float gap = (a_1_0 == x_value_4) ? 0.0f : a_1_0 - x_value_4;  // softmax.py:88
+                    const float higher = (gap > 0.0f) ? a_1_1 : 1.0f;  // softmax.py:89
                     const float lower = (gap > 0.0f) ? 1.0f : a_1_1;
-                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    const float t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     const float t_1 = higher + lower * exp(-fabs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2789,10 +2789,10 @@ __kernel __attribute__((reqd_work_group_size(256, 1, 1))) void logsumexp_f32_wid
             float chosen = 0.0f;
             float chosen_1 = 0.0f;
             if (a_0) {
-                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:91
-                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:92
+                const float gap = (a_1_0 == own_1_0) ? 0.0f : a_1_0 - own_1_0;  // softmax.py:88
+                const float higher = (gap > 0.0f) ? a_1_1 : own_1_1;  // softmax.py:89
                 const float lower = (gap > 0.0f) ? own_1_1 : a_1_1;
-                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                const float t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 const float t_3 = higher + lower * exp(-fabs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;

@@ -33,7 +33,7 @@ def softmax_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:33
+    Source: softmax.py:30
     """
     _launch["softmax_f32"](x, out, blocks=blocks)
 
@@ -51,7 +51,7 @@ def softmax_f16(
         out: f16 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:33
+    Source: softmax.py:30
     """
     _launch["softmax_f16"](x, out, blocks=blocks)
 
@@ -69,7 +69,7 @@ def softmax_bf16(
         out: bf16 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:33
+    Source: softmax.py:30
     """
     _launch["softmax_bf16"](x, out, blocks=blocks)
 
@@ -87,7 +87,7 @@ def softmax_long_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:33
+    Source: softmax.py:30
     """
     _launch["softmax_long_f32"](x, out, blocks=blocks)
 
@@ -105,7 +105,7 @@ def log_softmax_f32(
         out: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:39
+    Source: softmax.py:36
     """
     _launch["log_softmax_f32"](x, out, blocks=blocks)
 
@@ -127,7 +127,7 @@ def softmax_scaled_masked_f32(
         scale: f32.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:45
+    Source: softmax.py:42
     """
     _launch["softmax_scaled_masked_f32"](x, mask, out, scale, blocks=blocks)
 
@@ -147,7 +147,7 @@ def softmax_backward_f32(
         dx: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:53
+    Source: softmax.py:50
     """
     _launch["softmax_backward_f32"](dy, x, dx, blocks=blocks)
 
@@ -167,7 +167,7 @@ def log_softmax_backward_f32(
         dx: f32 array of rank 2, written.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:53
+    Source: softmax.py:50
     """
     _launch["log_softmax_backward_f32"](dy, x, dx, blocks=blocks)
 
@@ -191,7 +191,7 @@ def softmax_scaled_masked_backward_f32(
         scale: f32.
         blocks: How many blocks of 256 threads run.
 
-    Source: softmax.py:68
+    Source: softmax.py:65
     """
     _launch["softmax_scaled_masked_backward_f32"](dy, x, mask, dx, scale, blocks=blocks)
 

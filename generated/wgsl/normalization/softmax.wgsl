@@ -103,7 +103,7 @@ fn inverse_1(total: f32) -> f32 {
 }
 
 fn logarithm(state_0: f32, state_1: f32) -> f32 {
-    return state_0 + log_f32(state_1);  // softmax.py:98
+    return state_0 + log_f32(state_1);  // softmax.py:95
 }
 
 fn log_or_special_1(x: f32, logarithm_1: f32) -> f32 {
@@ -120,7 +120,7 @@ fn log_f32_1(x: f32) -> f32 {
 }
 
 fn logarithm_1(state_0: f32, state_1: f32) -> f32 {
-    return state_0 + log_f32_1(state_1);  // softmax.py:98
+    return state_0 + log_f32_1(state_1);  // softmax.py:95
 }
 
 struct softmax_f32_Params {
@@ -141,7 +141,7 @@ var<workgroup> softmax_f32_slots: array<f32, 256>;
 var<workgroup> softmax_f32_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -247,7 +247,7 @@ var<workgroup> softmax_f32_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -391,7 +391,7 @@ var<workgroup> softmax_f16_slots: array<f32, 256>;
 var<workgroup> softmax_f16_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f16(
     @builtin(local_invocation_index) local_index: u32,
@@ -505,7 +505,7 @@ var<workgroup> softmax_f16_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_f16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -719,7 +719,7 @@ var<workgroup> softmax_bf16_slots: array<f32, 256>;
 var<workgroup> softmax_bf16_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_bf16(
     @builtin(local_invocation_index) local_index: u32,
@@ -833,7 +833,7 @@ var<workgroup> softmax_bf16_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_bf16_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1047,7 +1047,7 @@ var<workgroup> softmax_long_f32_slots: array<f32, 256>;
 var<workgroup> softmax_long_f32_partials: array<f32, 8>;
 
 // The softmax of each row. Launch a block for each.
-// From softmax.py:33
+// From softmax.py:30
 @compute @workgroup_size(256)
 fn softmax_long_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -1237,7 +1237,7 @@ var<workgroup> log_softmax_f32_slots: array<f32, 256>;
 var<workgroup> log_softmax_f32_partials: array<f32, 8>;
 
 // The logarithm of the softmax of each row. Launch a block for each.
-// From softmax.py:39
+// From softmax.py:36
 @compute @workgroup_size(256)
 fn log_softmax_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -1343,7 +1343,7 @@ var<workgroup> log_softmax_f32_wide_rows_partials: array<f32, 8>;
 
 // The logarithm of the softmax of each row. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:39
+// From softmax.py:36
 @compute @workgroup_size(256)
 fn log_softmax_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1488,7 +1488,7 @@ var<workgroup> softmax_scaled_masked_f32_slots: array<f32, 256>;
 var<workgroup> softmax_scaled_masked_f32_partials: array<f32, 8>;
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:45
+// From softmax.py:42
 @compute @workgroup_size(256)
 fn softmax_scaled_masked_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -1597,7 +1597,7 @@ var<workgroup> softmax_scaled_masked_f32_wide_rows_partials: array<f32, 8>;
 
 // The softmax of each row of `x * scale + mask`. Launch a block for each.
 // A faster form, for rows whose length is a multiple of 16 bytes.
-// From softmax.py:45
+// From softmax.py:42
 @compute @workgroup_size(256)
 fn softmax_scaled_masked_f32_wide_rows(
     @builtin(local_invocation_index) local_index: u32,
@@ -1765,7 +1765,7 @@ var<workgroup> softmax_backward_f32_slots: array<f32, 256>;
 var<workgroup> softmax_backward_f32_partials: array<f32, 8>;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 @compute @workgroup_size(256)
 fn softmax_backward_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -2044,7 +2044,7 @@ var<workgroup> log_softmax_backward_f32_slots: array<f32, 256>;
 var<workgroup> log_softmax_backward_f32_partials: array<f32, 8>;
 
 // The gradient of the softmax of each row of `x`, or of its logarithm. Launch a block for each.
-// From softmax.py:53
+// From softmax.py:50
 @compute @workgroup_size(256)
 fn log_softmax_backward_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -2327,7 +2327,7 @@ var<workgroup> softmax_scaled_masked_backward_f32_slots: array<f32, 256>;
 var<workgroup> softmax_scaled_masked_backward_f32_partials: array<f32, 8>;
 
 // The gradient of the softmax of each row of `x * scale + mask`. Launch a block for each.
-// From softmax.py:68
+// From softmax.py:65
 @compute @workgroup_size(256)
 fn softmax_scaled_masked_backward_f32(
     @builtin(local_invocation_index) local_index: u32,
@@ -2636,16 +2636,16 @@ fn logsumexp_f32(
             let x_value_1 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 1)];  // <fused logsumexp_reduce>:12
             let x_value_2 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 2)];  // <fused logsumexp_reduce>:13
             let x_value_3 = logsumexp_f32_x[row * logsumexp_f32_params.x_extent_1 + (first + 3)];  // <fused logsumexp_reduce>:14
-            let gap = select(x_value - x_value_1, 0.0, x_value == x_value_1);  // softmax.py:91
-            let part_0 = maximum(x_value, x_value_1);  // softmax.py:93
+            let gap = select(x_value - x_value_1, 0.0, x_value == x_value_1);  // softmax.py:88
+            let part_0 = maximum(x_value, x_value_1);  // softmax.py:90
             let part_1 = 1.0 + ff_exp(-abs(gap));
-            let gap_1 = select(x_value_2 - x_value_3, 0.0, x_value_2 == x_value_3);  // softmax.py:91
-            let part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:93
+            let gap_1 = select(x_value_2 - x_value_3, 0.0, x_value_2 == x_value_3);  // softmax.py:88
+            let part_1_0 = maximum(x_value_2, x_value_3);  // softmax.py:90
             let part_1_1 = 1.0 + ff_exp(-abs(gap_1));
-            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:91
-            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:92
+            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:88
+            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:89
             let lower = select(part_1, part_1_1, gap_2 > 0.0);
-            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             let part_2_1 = higher + lower * ff_exp(-abs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2659,10 +2659,10 @@ fn logsumexp_f32(
                 var chosen = 0.0;
                 var chosen_1 = 0.0;
                 if a_0 {  // <fused joined>:2
-                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:91
-                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:92
+                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:88
+                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:89
                     let lower = select(a_1_1, 1.0, gap > 0.0);
-                    let t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    let t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     let t_1 = higher + lower * ff_exp(-abs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2684,10 +2684,10 @@ fn logsumexp_f32(
             var chosen = 0.0;
             var chosen_1 = 0.0;
             if a_0 {
-                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:91
-                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:92
+                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:88
+                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:89
                 let lower = select(a_1_1, own_1_1, gap > 0.0);
-                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 let t_3 = higher + lower * ff_exp(-abs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;
@@ -2847,16 +2847,16 @@ fn logsumexp_f32_wide_rows(
         var own_1_1 = 0.0;
         if first + 4 <= length {  // <fused logsumexp_reduce>:10
             let x_run = logsumexp_f32_wide_rows_x[(row * logsumexp_f32_wide_rows_params.x_extent_1 + first) >> 2u];  // <fused logsumexp_reduce>:11
-            let gap = select(x_run.x - x_run.y, 0.0, x_run.x == x_run.y);  // softmax.py:91
-            let part_0 = maximum(x_run.x, x_run.y);  // softmax.py:93
+            let gap = select(x_run.x - x_run.y, 0.0, x_run.x == x_run.y);  // softmax.py:88
+            let part_0 = maximum(x_run.x, x_run.y);  // softmax.py:90
             let part_1 = 1.0 + ff_exp(-abs(gap));
-            let gap_1 = select(x_run.z - x_run.w, 0.0, x_run.z == x_run.w);  // softmax.py:91
-            let part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:93
+            let gap_1 = select(x_run.z - x_run.w, 0.0, x_run.z == x_run.w);  // softmax.py:88
+            let part_1_0 = maximum(x_run.z, x_run.w);  // softmax.py:90
             let part_1_1 = 1.0 + ff_exp(-abs(gap_1));
-            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:91
-            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:92
+            let gap_2 = select(part_0 - part_1_0, 0.0, part_0 == part_1_0);  // softmax.py:88
+            let higher = select(part_1_1, part_1, gap_2 > 0.0);  // softmax.py:89
             let lower = select(part_1, part_1_1, gap_2 > 0.0);
-            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:93
+            let part_2_0 = maximum(part_0, part_1_0);  // softmax.py:90
             let part_2_1 = higher + lower * ff_exp(-abs(gap_2));
             own_0 = true;  // <fused logsumexp_reduce>:26
             own_1_0 = part_2_0;
@@ -2870,10 +2870,10 @@ fn logsumexp_f32_wide_rows(
                 var chosen = 0.0;
                 var chosen_1 = 0.0;
                 if a_0 {  // <fused joined>:2
-                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:91
-                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:92
+                    let gap = select(a_1_0 - x_value_4, 0.0, a_1_0 == x_value_4);  // softmax.py:88
+                    let higher = select(1.0, a_1_1, gap > 0.0);  // softmax.py:89
                     let lower = select(a_1_1, 1.0, gap > 0.0);
-                    let t = maximum(a_1_0, x_value_4);  // softmax.py:93
+                    let t = maximum(a_1_0, x_value_4);  // softmax.py:90
                     let t_1 = higher + lower * ff_exp(-abs(gap));
                     chosen = t;  // <fused joined>:2
                     chosen_1 = t_1;
@@ -2895,10 +2895,10 @@ fn logsumexp_f32_wide_rows(
             var chosen = 0.0;
             var chosen_1 = 0.0;
             if a_0 {
-                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:91
-                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:92
+                let gap = select(a_1_0 - own_1_0, 0.0, a_1_0 == own_1_0);  // softmax.py:88
+                let higher = select(own_1_1, a_1_1, gap > 0.0);  // softmax.py:89
                 let lower = select(a_1_1, own_1_1, gap > 0.0);
-                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:93
+                let t_2 = maximum(a_1_0, own_1_0);  // softmax.py:90
                 let t_3 = higher + lower * ff_exp(-abs(gap));
                 chosen = t_2;  // <fused joined>:2
                 chosen_1 = t_3;
