@@ -44,6 +44,7 @@ class _Variant:
         layouts: Sequence[ir.Layout],
         same_as: Sequence[int] = (),
         checked: bool = False,
+        grid_multiple: int = 1,
     ) -> None:
         self._target, self._original = target, kernel
         may_fail = checked or target.cuts_loops or contains(kernel.body, ir.Fail)
@@ -52,7 +53,7 @@ class _Variant:
         # IR that is already flat was optimised for the layouts that it states.
         kernel = kernel if kernel.flat else specialize(kernel, layouts, same_as)
         kernel, self.extras = lower_tiles_for(kernel, target, checked)
-        self.kernel = optimize_for(kernel, target, checked)
+        self.kernel = optimize_for(kernel, target, checked, grid_multiple)
 
     def arrays_with_runs(self) -> set[str]:
         wide = ir.LoadRun, ir.StoreRun, ir.Instruction
@@ -114,11 +115,16 @@ def _arguments(kernel: ir.Kernel) -> list[ir.ArrayDecl]:
 
 @collector_paused()
 def compile_variant(
-    kernel: ir.Kernel, target: Target, layouts: Sequence[ir.Layout], same_as: Sequence[int], checked: bool
+    kernel: ir.Kernel,
+    target: Target,
+    layouts: Sequence[ir.Layout],
+    same_as: Sequence[int],
+    checked: bool,
+    grid_multiple: int = 1,
 ) -> tuple[str, EntryPoint]:
-    """A shader for one launch's arrays."""
+    """A shader for one launch's arrays, and for grids whose last extent `grid_multiple` divides."""
     shader = Shader(target, [kernel.name])
-    entry = _Variant(kernel, target, layouts, same_as, checked).add_to(shader, kernel.name)
+    entry = _Variant(kernel, target, layouts, same_as, checked, grid_multiple).add_to(shader, kernel.name)
     return shader.render(kernel.span.file_name), entry
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ..dsl.frontend.builder import Watch
 
 MAX_PLANS = 512
+# The most elements that a GPU's thread takes. A grid that this divides leaves no thread short.
+_WHOLE_RUN = 16
 _PASSES = {"none": 0, "read": 1, "write": 1, "read_write": 2}
 
 
@@ -49,7 +51,7 @@ class Instance:
     ) -> None:
         self.signature, self._kernel, self.watches = signature, kernel, watches
         self.written = [argument.is_written for argument in signature.arrays]
-        self._shaders: dict[Hashable, tuple[str, EntryPoint]] = {}
+        self._shaders: dict[Hashable, dict[int, tuple[str, EntryPoint]]] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     @property
@@ -125,15 +127,18 @@ class Instance:
             layout_of(array._spec, group, target.offset_pointers, self.kernel.cooperative)
             for array, group in zip(request.arrays, sharing.groups, strict=True)
         )
-        key = target, layouts, sharing.same_as, request.checked
-        if key not in self._shaders:
+        facts = target, layouts, sharing.same_as, request.checked
+        by_multiple = self._shaders.setdefault(facts, {})
+        multiple = 1 if target.cpu or request.grid[-1] % _WHOLE_RUN else _WHOLE_RUN
+        if multiple not in by_multiple:
             try:
-                self._shaders[key] = compile_variant(
-                    self.kernel, target, layouts, sharing.same_as, request.checked
-                )
+                source, entry = compile_variant(self.kernel, *facts, multiple)
             except UnsupportedError as error:
                 raise UnsupportedOnDevice(f"on {device}, {error.message}", error.span, error.hint) from None
-        return self._shaders[key]
+            # With one element a thread, the same shader suits any grid.
+            for each in (1, _WHOLE_RUN) if entry.dispatch.lanes == 1 else (multiple,):
+                by_multiple[each] = source, entry
+        return by_multiple[multiple]
 
     def plan_shader(
         self, request: Request, source: str, entry: EntryPoint, stage: Sequence[int] = ()

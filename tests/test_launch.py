@@ -327,3 +327,17 @@ def test_importing_loads_no_driver_and_no_compiler():
     heavy = ("lark", "jinja2", "pyopencl", "wgpu", "cuda", "torch", "typer", "fourfold.dsl.passes")
     assert "fourfold" in loaded.stdout.split()
     assert not [name for name in loaded.stdout.split() if name.startswith(heavy)]
+
+
+@pytest.mark.parametrize("widths", [(32, 30, 48, 1), (31, 16, 17, 64)])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_whole_and_ragged_grids_take_turns_on_the_same_arrays(device, widths, dtype):
+    @ff.kernel
+    def count(x: Array[T]):
+        x[ff.global_id(0), ff.global_id(1)] += 1
+
+    x, expected = ff.zeros((3, 64), dtype), np.zeros((3, 64), dtype)
+    for width in widths:
+        count(x, threads=(2, width))
+        expected[:2, :width] += 1
+        np.testing.assert_array_equal(x.numpy(), expected)

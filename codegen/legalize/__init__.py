@@ -40,9 +40,11 @@ class Legal:
     dynamic_shared: bool
 
 
-def optimize_for(kernel: ir.Kernel, target: Target, checked: bool = False) -> ir.Kernel:
+def optimize_for(kernel: ir.Kernel, target: Target, checked: bool, grid_multiple: int) -> ir.Kernel:
     # GPU drivers unroll short loops themselves. A driver that counts passes is spared them.
-    return optimize(kernel, Options(checked, target.cpu, unroll=target.cuts_loops))
+    return optimize(
+        kernel, Options(checked, target.cpu, unroll=target.cuts_loops, grid_multiple=grid_multiple)
+    )
 
 
 def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]], extras: Extras) -> Legal:

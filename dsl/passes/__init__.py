@@ -34,6 +34,8 @@ class Options:
     cpu: bool = False
     # Lay marked loops out straight, instead of leaving that to the driver.
     unroll: bool = False
+    # Divides the last extent of every launch.
+    grid_multiple: int = 1
 
 
 def clean_up(kernel: ir.Kernel) -> ir.Kernel:
@@ -47,7 +49,7 @@ def pipeline(options: Options) -> dict[str, Pass]:
         "bounds_checks": add_bounds_checks if options.checked else None,
         "tiles": lower_tiles,
         "simplify": clean_up,
-        "coarsen": functools.partial(coarsen, cpu=options.cpu),
+        "coarsen": functools.partial(coarsen, cpu=options.cpu, grid_multiple=options.grid_multiple),
         # These two need indices by axis, and `hold` needs to see the loads that `widen_loops` lines up.
         "widen_loops": widen_loops,
         "hold": None if options.cpu else hold_in_registers,

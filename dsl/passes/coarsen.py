@@ -1,7 +1,8 @@
 """Giving each thread several consecutive elements, so that it can load and store them as vectors.
 
 One element a thread leaves too few bytes in flight to saturate a GPU's memory. A thread whose elements
-are not all there runs the original body for those that are.
+are not all there runs the original body for those that are. Testing for that delays the first load, so the
+test goes where the launch is known to have no such thread.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _MAX_NODES = 400
 CPU_LANES = 64
 
 
-def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
+def coarsen(kernel: ir.Kernel, cpu: bool = False, grid_multiple: int = 1) -> ir.Kernel:
     if not _is_streaming(kernel):
         return kernel
     names, last_axis = Names.of_kernel(kernel), kernel.grid_rank - 1
@@ -54,7 +55,8 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
         return kernel
 
     last = op("add", first, width - 1)
-    conditions = [op("lt", last, count), *(substitute(guard, {position: last}) for guard in guards)]
+    conditions = [op("lt", last, count)] if grid_multiple % width else []
+    conditions += (substitute(guard, {position: last}) for guard in guards)
     conditions += (
         test for s in gathered if not lanes.is_certain(s) for test in lanes.in_bounds(s, first, width)
     )
@@ -66,9 +68,9 @@ def coarsen(kernel: ir.Kernel, cpu: bool = False) -> ir.Kernel:
     each = names.var(hint)
     partial = substitute_block(remove_returns(body, names), {position: each})
     tail = ir.For(each, first, op("min", op("add", first, width), count), literal(1), partial)
-    new_body = ir.Assign(first, op("mul", own_id, width)), ir.If(all_of(conditions), whole, (tail,))
+    either = (ir.If(all_of(conditions), whole, (tail,)),) if conditions else whole
     kernel = with_owned_runs(kernel, dict.fromkeys(owned, width))
-    return replace(kernel, body=new_body, lanes=width)
+    return replace(kernel, body=(ir.Assign(first, op("mul", own_id, width)), *either), lanes=width)
 
 
 def _is_streaming(kernel: ir.Kernel) -> bool:

@@ -188,7 +188,7 @@ def assert_same(got, wanted, regroups):
 def check_passes(kernel, views, scalars, grid, options=ALL_OPTIONS, regroups=False, bounded=True):
     """Every pass leaves a valid kernel with the original's results. Gives the first options' final kernel."""
     wanted, seen, finals = run(kernel, views, scalars, grid), set(), []
-    for each in options:
+    for each in (*options, dataclasses.replace(options[0], grid_multiple=math.gcd(grid[-1], 16))):
         current = kernel
         for name, step in {"specialize": lambda k: specialized(k, views, bounded), **pipeline(each)}.items():
             current = step(current)

@@ -9,18 +9,18 @@ import fourfold as ff
 from fourfold import bf16, f16, f32, u8
 from fourfold.dsl import ir
 from fourfold.dsl.build import hint_of
-from fourfold.dsl.passes import optimize
+from fourfold.dsl.passes import Options, optimize
 from fourfold.dsl.traverse import contains, expressions, statements, targets
 from fourfold.dsl.types import as_type
 
 
-def optimized(kernel, shapes):
+def optimized(kernel, shapes, options=GPU):
     rng = np.random.default_rng(0)
     arrays = kernel.arrays.values()
     views = [
         random_view(rng, array.element.dtype, shape) for array, shape in zip(arrays, shapes, strict=True)
     ]
-    return optimize(specialized(kernel, views), GPU), views
+    return optimize(specialized(kernel, views), options), views
 
 
 def accesses(kernel, block):
@@ -59,6 +59,23 @@ def test_in_place_kernels(name, element):
     assert kernel.arrays["a"].layout.owned_run == kernel.lanes == 16 // as_type(element).size
     copies = [s for s in main_path(kernel) if isinstance(s, ir.Assign) and isinstance(s.value, ir.Var)]
     assert not copies or name == "masked_copy"
+
+
+@pytest.mark.parametrize(
+    ("name", "element", "multiple", "has_tail"),
+    [
+        ("add", f32, 4, False),
+        ("add", f16, 4, True),
+        ("add_2d", u8, 16, False),
+        ("add_guarded", f32, 16, True),
+    ],
+    ids=str,
+)
+def test_a_grid_of_whole_runs_needs_no_tail_unless_the_kernel_has_a_guard(name, element, multiple, has_tail):
+    shapes = [(4, 64) if name.endswith("2d") else (1001,)] * 2
+    kernel, _ = optimized(lower(getattr(corpus, name), T=element), shapes, Options(grid_multiple=multiple))
+    assert contains(kernel.body, ir.For) == has_tail
+    assert accesses(kernel, main_path(kernel) if has_tail else kernel.body) == IN_PLACE
 
 
 def test_guards_on_both_axes_cost_no_load():
