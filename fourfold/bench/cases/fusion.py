@@ -17,7 +17,7 @@ from ... import lang as ff
 from .. import inputs
 from ..harness import Bench, Case
 from ..processes import time_in_new_processes
-from ..results import Peer, Row, Target, check
+from ..results import Row, Target, check
 from ..timing import time_host_loops, wall_clock
 
 _COLUMNS = 4096
@@ -57,26 +57,46 @@ def time_first_result(device: str, rows: int) -> float:
     x, bias = ff.zeros((rows, _COLUMNS), device=device), ff.asarray(_bias(), device=device)
     results = []
     seconds = wall_clock(x.device.finish)(lambda: results.append(bias_gelu(x, bias)))
-    check(results[0][-1], _with_tanh(np.tanh, 0.0, _bias().astype(np.float64)), 1e-5, 1e-6)
+    _check_first(results[0][-1])
     return seconds
+
+
+def _compiled_chain(torch: Any) -> Any:
+    return torch.compile(lambda x, bias: _with_tanh(torch.tanh, x, bias), fullgraph=True)
+
+
+def time_peers_first_result(device: str, rows: int) -> float:
+    """For a new process too: a second `torch.compile` takes half as long, so other cases would sway it."""
+    torch, results = importlib.import_module("torch"), []
+    with (
+        tempfile.TemporaryDirectory(prefix="fourfold-bench-") as folder,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder),
+    ):
+        importlib.import_module("torch._inductor.compile_fx")
+        x, bias = torch.zeros((rows, _COLUMNS), device=device), torch.tensor(_bias(), device=device)
+        launch, finish = _compiled_chain(torch), torch.get_device_module(device).synchronize
+        seconds = wall_clock(lambda: finish(device))(lambda: results.append(launch(x, bias)))
+    _check_first(results[0][-1].cpu().numpy())
+    return seconds
+
+
+def _check_first(row: Any) -> None:
+    check(row, _with_tanh(np.tanh, 0.0, _bias().astype(np.float64)), 1e-5, 1e-6)
 
 
 def _chain(bench: Bench) -> Iterator[Row]:
     x, bias = _matrix(bench), _bias()
-    sample, first_results = inputs.sample_of(len(x)), []
+    sample = inputs.sample_of(len(x))
     expected = _with_tanh(np.tanh, inputs.take(x, sample), bias)
 
-    def compiled(torch: Any) -> float:
-        importlib.import_module("torch._inductor.compile_fx")
-        tensors, results = bench.tensors(x, bias), []
-        launch = torch.compile(lambda x, bias: _with_tanh(torch.tanh, x, bias), fullgraph=True)
-        with (
-            tempfile.TemporaryDirectory(prefix="fourfold-bench-") as folder,
-            mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder),
-        ):
-            first_results.append(wall_clock(bench.card.finish)(lambda: results.append(launch(*tensors))))
-            check(inputs.take(results.pop(), sample), expected, 1e-5, 1e-6)
-            return bench.time_torch(launch, tensors)
+    def compiled() -> float:
+        launch, tensors = _compiled_chain(importlib.import_module("torch")), bench.tensors(x, bias)
+        check(inputs.take(launch(*tensors), sample), expected, 1e-5, 1e-6)
+        return bench.time_torch(launch, tensors)
+
+    def afresh(timer: Callable[[str, int], float], device: object) -> float:
+        code = f"import {__name__} as case; print(case.{timer.__name__}({str(device)!r}, {len(x)}))"
+        return time_in_new_processes(code, 1)
 
     arrays = bench.upload(x, bias)
     check(inputs.take(bias_gelu(*arrays), sample), expected, 1e-5, 1e-6)
@@ -84,11 +104,10 @@ def _chain(bench: Bench) -> Iterator[Row]:
     yield row(bench.copy_peer(2 * x.nbytes), bench.speed_target(0.95))
     if bench.device.backend != "cuda" or bench.torch_device is None:
         return
-    peer = bench.peer("torch.compile", "chain", lambda: compiled(importlib.import_module("torch")))
-    yield row(peer, bench.speed_target(1.0))
-    code = f"import {__name__} as case; print(case.time_first_result({str(bench.device)!r}, {len(x)}))"
-    peer = Peer(peer.name, next(iter(first_results), None), peer.problem)
-    yield Row(time_in_new_processes(code, 1), peer=peer, target=Target("speed", 10.0), work="to first result")
+    yield row(bench.peer("torch.compile", "chain", compiled), bench.speed_target(1.0))
+    peer = bench.peer("torch.compile", "first", lambda: afresh(time_peers_first_result, bench.torch_device))
+    seconds = afresh(time_first_result, bench.device)
+    yield Row(seconds, peer=peer, target=Target("speed", 10.0), work="to first result")
 
 
 def _backward(bench: Bench) -> Iterator[Row]:
