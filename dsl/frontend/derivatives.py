@@ -1,4 +1,7 @@
-"""Calls to `ff.grad(func)`, and to functions with a custom rule."""
+"""Calls to `ff.grad(func)`, and to functions with a custom rule.
+
+Every call of a device function passes through here, so autodiff is imported only where it is used.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,6 @@ from typing import Any
 import numpy as np
 
 from .. import ir
-from ..autodiff.functions import slopes_of, without_rules
-from ..autodiff.host import Evaluator
-from ..autodiff.rules import DETACHED, WITH_SLOPE
 from ..build import Names, literal
 from ..definitions import Func, Gradient, grad
 from ..errors import CompileError
@@ -70,6 +70,8 @@ def _is_float(builder: Builder, value: Value) -> bool:
 
 
 def _call_gradient(builder: Builder, gradient: Gradient, given: Mapping[str, Value]) -> Value:
+    from ..autodiff.functions import slopes_of, without_rules
+
     name = gradient.source.function.__name__
     arguments = functions.as_declared(builder, gradient.source, given)
     inputs: list[ir.Var] = []
@@ -121,6 +123,8 @@ def _marker(builder: Builder, name: str, *args: ir.Expr) -> ir.Expr:
 def _call_with_rule(
     builder: Builder, func: Func[..., Any], rule: Func[..., Any], given: Mapping[str, Value]
 ) -> Value:
+    from ..autodiff.rules import DETACHED, WITH_SLOPE
+
     name = func.source.function.__name__
     declared = functions.as_declared(builder, func.source, given)
     arguments = {argument: builder.snapshot(value) for argument, value in declared.items()}
@@ -180,6 +184,8 @@ def call_on_host(gradient: Gradient, args: Sequence[Any], keywords: Mapping[str,
 
 
 def _evaluate(gradient: Gradient, bound: inspect.BoundArguments, float_type: Type) -> Any:
+    from ..autodiff.host import Evaluator
+
     builder = Builder(Names(), (1,), span=gradient.source.span(gradient.source.node))
 
     def widen(leaf: Value) -> Value:
