@@ -99,6 +99,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """Compiled kernels stay for good, and each later `gc.collect` would take seconds to search them."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def selected_devices():
     return BACKENDS
