@@ -94,8 +94,11 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    """New for each run, and shared by its workers, whose own folders lie side by side."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FOURFOLD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FOURFOLD_CACHE_DIR", str(run / "cache"))
         yield
 
 
