@@ -8,7 +8,6 @@ import functools
 import importlib
 import itertools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from chosen_devices import on
 
 import fourfold as ff
 
@@ -32,12 +32,6 @@ def example(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(MODELS)
         return importlib.import_module(name)
-
-
-def on(*backends):
-    """Of the chosen devices, only these."""
-    chosen = os.environ.get("FOURFOLD_TEST_DEVICES", ",".join(backends)).split(",")
-    return pytest.mark.parametrize("device", [each for each in backends if each in chosen], indirect=True)
 
 
 on_drivers = on("opencl", "webgpu", "cuda")

@@ -6,6 +6,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+from chosen_devices import on
 
 import fourfold as ff
 
@@ -13,11 +14,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16, np.dtype(np.float64)]
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 # For tests of many large kernels, which take the CPU drivers too long to compile.
-_DEEP = os.environ.get("FOURFOLD_TEST_IN_DEPTH", "interpreter,cuda")
-_ASKED = os.environ.get("FOURFOLD_TEST_DEVICES", _DEEP).split(",")
-_BOTH = [backend for backend in _ASKED if backend in _DEEP.split(",")]
-_NEITHER = pytest.param(None, marks=pytest.mark.skip(f"FOURFOLD_TEST_DEVICES leaves out {_DEEP}"))
-in_depth = pytest.mark.parametrize("device", _BOTH or [_NEITHER], indirect=True)
+in_depth = on(*os.environ.get("FOURFOLD_TEST_IN_DEPTH", "interpreter,cuda").split(","))
 
 
 def normal(shape, dtype=np.float32, seed=0):

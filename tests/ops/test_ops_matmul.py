@@ -1,10 +1,10 @@
 """Matrix products against NumPy in f64. Small whole numbers make sums exact in any order."""
 
 import math
-import os
 
 import numpy as np
 import pytest
+from chosen_devices import on
 from ops_support import BF16, assert_close, each_float, exact, normal
 
 import fourfold as ff
@@ -19,11 +19,6 @@ def whole(*shape, dtype=np.float32):
 def assert_same(found, expected, dtype=np.float32):
     assert found.dtype == dtype
     np.testing.assert_array_equal(exact(found), exact(np.asarray(expected).astype(dtype)), strict=True)
-
-
-def on(*backends):
-    selected = os.environ.get("FOURFOLD_TEST_DEVICES", ",".join(backends)).split(",")
-    return pytest.mark.parametrize("device", [each for each in backends if each in selected], indirect=True)
 
 
 # Tests of the host's logic need many variants of the kernels, and a driver takes seconds to compile each.
