@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -20,6 +21,11 @@ from .spec import COMPLEX64, DTYPE_NAMES, may_overlap_itself, spec_for
 from .tensors import is_tensor
 
 _Key = TypeVar("_Key")
+
+
+def _is_masked(value: object) -> bool:
+    # Naming `np.ma` would import it, which takes as long as optimising a small kernel.
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def plain_elements(array: NDArray[Any]) -> NDArray[Any]:
@@ -66,7 +72,7 @@ def held_dtype(name: str, value: Any) -> np.dtype[Any]:
     """The element type that any kind of array has on a device."""
     if isinstance(value, DeviceArray | np.ndarray):
         dtype = plain_elements(value).dtype if isinstance(value, np.ndarray) else value.dtype
-        if dtype in DTYPE_NAMES and not isinstance(value, np.ma.MaskedArray):
+        if dtype in DTYPE_NAMES and not _is_masked(value):
             return dtype
     elif is_tensor(value):
         return tensors.dtype_of(name, value)
@@ -198,7 +204,7 @@ def asarray(value: Any, dtype: Any = None, device: Device | str | None = None) -
 
 def host_array(value: Any, dtype: Any = None) -> NDArray[Any]:
     """What `asarray` uploads."""
-    if isinstance(value, np.ma.MaskedArray):
+    if _is_masked(value):
         raise TypeError("a device array has no mask; pass `value.filled(...)`")
     if isinstance(value, np.ndarray | np.generic):
         host = plain_elements(np.asarray(value))
