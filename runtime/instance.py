@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..codegen.manifest import EntryPoint, Signature
 from ..dsl import ir
+from ..dsl.collection import collector_paused
 from ..dsl.errors import UnsupportedError
 from ..dsl.frontend.values import constant_key
 from . import steps
@@ -119,7 +120,8 @@ class Instance:
         return self.plan_shader(request, *self._shader(request))
 
     def _shader(self, request: Request) -> tuple[str, EntryPoint]:
-        from ..codegen.compiler import compile_variant
+        with collector_paused():
+            from ..codegen.compiler import compile_variant
 
         device, target, sharing = request.device, request.device.target, request.sharing
         assert target is not None
