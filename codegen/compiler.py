@@ -81,6 +81,7 @@ class _Variant:
             legal.dynamic_shared,
             self.extras.tensor_maps,
             self.extras.portable_dots,
+            legal.starts_early,
         )
 
     def _binding(self, number: int, names: tuple[str, ...], legal: Legal) -> Binding:

@@ -173,6 +173,8 @@ class EntryPoint:
     tensor_maps: tuple[TensorMap, ...] = ()
     # Whether it multiplies tiles in plain arithmetic, so that a form for matrix units would be faster.
     portable_dots: bool = False
+    # CUDA only: whether it waits for the kernel before it, so that a launch need not.
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)

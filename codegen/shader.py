@@ -66,6 +66,7 @@ class _Entry:
     tensor_maps: Sequence[str]
     # Where each shared array starts, if they all lie in memory that the launch asks for.
     shared_offsets: Mapping[str, int]
+    starts_early: bool
     body: str
 
 
@@ -141,6 +142,7 @@ class Shader:
             text.queries,
             maps,
             _shared_offsets([*scratch.values()]) if legal.dynamic_shared else {},
+            legal.starts_early,
             format_body(kernel.body, text, scope),
         )
         self._entries.append(entry)

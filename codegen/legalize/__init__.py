@@ -17,6 +17,7 @@ from ..tiles import Extras
 from .atomics import lower_atomics
 from .barriers import close_barrier_branches, dismiss_spare_lanes, narrow_barriers
 from .collectives import lower_collectives
+from .early_start import starts_early
 from .grid import add_producers, dispatch_of, lower_grid
 from .loops import expand_clears, lower_loops
 from .machine import NATIVE_WIDTH, Variable
@@ -38,6 +39,7 @@ class Legal:
     uses_subgroups: bool
     tensor_maps: tuple[TensorMap, ...]
     dynamic_shared: bool
+    starts_early: bool
 
 
 def optimize_for(kernel: ir.Kernel, target: Target, checked: bool, grid_multiple: int) -> ir.Kernel:
@@ -50,6 +52,7 @@ def optimize_for(kernel: ir.Kernel, target: Target, checked: bool, grid_multiple
 def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]], extras: Extras) -> Legal:
     """`kernel` is optimised. `bindings` names the arrays in each buffer."""
     check_support(kernel, target)
+    is_early = starts_early(kernel, target)
     kernel = lower_collectives(narrow_barriers(kernel), target)
     if kernel.cooperative:
         kernel = clean_up(kernel)
@@ -61,7 +64,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     kernel = clean_up(lower_atomics(kernel, target, () if target.pointers else _sharing(kernel, bindings)))
     is_long = has_long_loops(kernel)
     kernel, failures = lower_failures(watch_loops(kernel) if is_long and target.cuts_loops else kernel)
-    storage = PointerStorage(kernel) if target.pointers else WordStorage(kernel, bindings, target)
+    storage = PointerStorage(kernel, is_early) if target.pointers else WordStorage(kernel, bindings, target)
     shared_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "shared")
     check_shared_bytes(kernel, shared_bytes, target)
     local_bytes = sum(v.padded_bytes for v in storage.variables.values() if v.space == "local")
@@ -74,7 +77,7 @@ def legalize(kernel: ir.Kernel, target: Target, bindings: Sequence[Sequence[str]
     is_dynamic = bool(target.architecture) and (
         shared_bytes > CUDA.max_shared_bytes or contains(kernel.body, ir.Instruction)
     )
-    facts = shared_bytes, is_long, uses_subgroups, extras.tensor_maps, is_dynamic
+    facts = shared_bytes, is_long, uses_subgroups, extras.tensor_maps, is_dynamic, is_early
     return Legal(kernel, storage.variables, dispatch, failures, *facts)
 
 

@@ -18,7 +18,7 @@ def _stored_as(element: Type) -> Type:
 
 
 class PointerStorage(Storage):
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, starts_early: bool) -> None:
         super().__init__(kernel)
         # A compiler may move accesses through a restricted pointer across a barrier.
         has_barrier = any(isinstance(s, ir.Barrier) and s.orders_global for s in statements(kernel.body))
@@ -37,7 +37,7 @@ class PointerStorage(Storage):
                 array.space,
                 self.length_of(array),
                 written,
-                restrict=not group
+                restrict=not (group or starts_early)
                 and not (has_barrier if written else rereads)
                 and name not in self.with_atomics,
                 volatile=bool(group) and len(types) > 1,

@@ -28,9 +28,14 @@ _RESULT = driver.CUresult
 # A launch fails with one of these, and does nothing, if the thread has no context or another device's.
 _WRONG_CONTEXT = (int(_RESULT.CUDA_ERROR_INVALID_CONTEXT), int(_RESULT.CUDA_ERROR_INVALID_HANDLE))
 # CUlaunchConfig starts with the grid, the block and the dynamic shared memory. The stream comes next,
-# and then the attributes and their count, which stay zero.
+# and then the address and the count of the attributes.
 _CONFIG_HEAD = struct.Struct("<7I4x")
-_CONFIG_TAIL = "<Q16x"
+_CONFIG_TAIL = "<Q16s"
+_EARLY_START = ctypes.create_string_buffer(
+    struct.pack(
+        "<I4xi60x", driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1
+    )
+)
 _MAP_BYTES, _MAPS_KEPT = 128, 64
 # Copies only move bits, so unsigned types serve for all, by size.
 _MAP_TYPES = {
@@ -257,7 +262,17 @@ class _Function(Program):
         )
         sizes = [entry.parameters_size] + [_MAP_BYTES] * len(entry.tensor_maps)
         size, shared = entry.dispatch.group_size, entry.shared_bytes * entry.dynamic_shared
-        return _launcher(self._device, self._function, entry.name, groups, size, is_block, sizes, shared)
+        return _launcher(
+            self._device,
+            self._function,
+            entry.name,
+            groups,
+            size,
+            is_block,
+            sizes,
+            shared,
+            entry.starts_early,
+        )
 
     def prepare_with_maps(self, groups: tuple[int, int], arrays: Sequence[Spec]) -> Launch:
         entry, launch = self._entry, self.prepare(groups)
@@ -298,6 +313,7 @@ def _launcher(
     is_block: Sequence[bool],
     block_sizes: Sequence[int],
     shared_bytes: int = 0,
+    starts_early: bool = False,
 ) -> Launch:
     """`is_block` tells, for each argument of the function, those passed by value from the pointers.
 
@@ -316,12 +332,13 @@ def _launcher(
     arguments = ctypes.byref(memory), ctypes.c_void_p.from_param(int(function)), ctypes.byref(addresses), None
     start = functools.partial(_library().cuLaunchKernelEx, *arguments)
     fill = functools.partial(layout.pack_into, memoryview(memory).cast("B"), _CONFIG_HEAD.size)
+    attributes = struct.pack("<QI", ctypes.addressof(_EARLY_START), 1) if starts_early else b""
     thread = device._thread
 
     def launch(handles: Sequence[Any], parameters: bytes) -> None:
         with device.lock:
             stream = thread.stream
-            fill(stream, parameters, *handles)
+            fill(stream, attributes, parameters, *handles)
             if stream != device._last_stream or (code := start()) in _WRONG_CONTEXT:
                 with device._queueing():
                     code = start()
