@@ -51,7 +51,7 @@ def loads_after_a_store(x: Array[i32], out: Array[i32]):
 @ff.kernel
 def stores_in_a_loop(x: Array[i32], out: Array[i32]):
     for k in range(len(x)):
-        out[x[k]] = k
+        out[k * 3] = x[k]
 
 
 @ff.kernel
@@ -66,6 +66,24 @@ def stores_until_a_zero(x: Array[i32], out: Array[i32]):
 def loads_after_a_sum(x: Array[i32], out: Array[i32]):
     total = ff.block_sum(x[ff.thread_id()])
     out[ff.thread_id()] = x[total]
+
+
+@ff.kernel
+def gathers_in_a_loop(x: Array[i32], out: Array[i32]):
+    total = 0
+    for k in range(len(out)):
+        total += x[x[k]]
+    out[0] = total
+
+
+@ff.kernel
+def follows_links(x: Array[i32], out: Array[i32]):
+    total = 0
+    for k in range(len(out)):
+        link = x[k]
+        place = link * 2
+        total += x[place] * link + place
+    out[0] = total
 
 
 def compiled(kernel, target):
@@ -100,6 +118,8 @@ def test_it_waits_before_any_access_and_uses_no_read_only_cache(kernel):
         (stores_in_a_loop, cuda_for(90)),
         (stores_until_a_zero, cuda_for(90)),
         (loads_after_a_sum, cuda_for(90)),
+        (gathers_in_a_loop, cuda_for(90)),
+        (follows_links, cuda_for(90)),
         (shuffle_and_add, cuda_for(80)),
         (shuffle_and_add, CUDA),
     ],
