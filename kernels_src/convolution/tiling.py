@@ -48,7 +48,8 @@ def choose_tiling(
     if target and target.cpu:
         return Tiling(32, 64 if filters > 16 and itemsize < 8 else 16, 32, 1)
     if device.kind != "gpu":
-        return Tiling(32, 16, 16, 256)
+        # The interpreter is quickest with many threads, and a driver that imitates a GPU with few.
+        return Tiling(32, 32, 4, 32) if target else Tiling(32, 16, 16, 256)
     width = next((width for width in (16, 32, 64) if filters <= width), 128)
     blocks = -(-pixels // 128) * groups * -(-filters // width)
     multiprocessors = target.multiprocessors or 64

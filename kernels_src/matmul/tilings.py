@@ -59,8 +59,10 @@ _LARGE = {
 _LARGE_ELSEWHERE = (Tiling(128, 128, 16, 128, 155),)
 _SMALL = (Tiling(64, 64, 16, 128, 110), Tiling(8, 64, 32, 128, 30), Tiling(64, 8, 32, 128, 30))
 _CPU = (Tiling(128, 128, 64, 1, 30), Tiling(32, 64, 64, 1, 20), Tiling(4, 64, 64, 1, 5))
-# For what only imitates a GPU, where large tiles are slow to compile and no quicker to run.
-_EMULATED = (Tiling(32, 32, 8, 64, 1),)
+# For what only imitates a GPU. More work for each thread runs twice as fast on a driver, but is slower to
+# compile, so it is kept for products of many multiply-adds.
+_EMULATED, _EMULATED_LARGE = (Tiling(32, 32, 8, 64, 1),), (Tiling(16, 32, 2, 8, 2),)
+_LEAST_LARGE = 2**23
 
 # Multiprocessors or cores, where the driver doesn't say.
 _USUAL_UNITS = {"gpu": 64, "cpu": 4}
@@ -77,7 +79,10 @@ def count(extent: int, size: int) -> int:
 def candidates(device: Any, problem: Problem) -> tuple[Tiling, ...]:
     target = device.target
     if device.kind != "gpu":
-        return _CPU if target and target.cpu else _EMULATED
+        if target and target.cpu:
+            return _CPU
+        work = problem.matrices * problem.rows * problem.cols * problem.depth
+        return _EMULATED_LARGE if target and work >= _LEAST_LARGE else _EMULATED
     if target.architecture >= 80 and problem.itemsize == 2 and problem.is_plain:
         if not problem.is_aligned:
             # The operands pass through registers, which leaves too few for a large tile.

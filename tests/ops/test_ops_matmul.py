@@ -150,6 +150,15 @@ def test_a_long_sum_is_split_among_blocks(device):
     assert_same(ops.matmul_bias_residual(a, b, bias, residual), a @ b + bias + residual)
 
 
+@on("webgpu", "cuda-host")
+def test_large_ragged_products_have_a_tiling_of_their_own(device):
+    a, b = whole(203, 211), whole(211, 199)
+    small, large = (tilings.choose(device, tilings.Problem(1, rows, 199, 211, 4))[0] for rows in (3, 203))
+    assert small != large
+    assert_same(ops.matmul(a, b), a @ b)
+    assert_same(ops.cdist(a, b.T, "cityblock"), np.abs(a[:, :, None] - b).sum(1))
+
+
 SEMIRINGS = {
     "min_plus": lambda a, b: (a + b).min(-2, initial=math.inf),
     "max_plus": lambda a, b: (a + b).max(-2, initial=-math.inf),
