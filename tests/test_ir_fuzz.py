@@ -120,6 +120,7 @@ WRAPPERS = ["debug", "while True", "while False", "if False", "if global_id() > 
 
 @functools.cache
 def originals():
+    """Reading the whole library also shows that all its exported IR is valid."""
     library = sorted((Path(__file__).parents[1] / "generated/ir").rglob("*.ffir"))
     firsts = [parse_kernels(path.read_text(encoding="utf-8"))[0] for path in library]
     assert firsts

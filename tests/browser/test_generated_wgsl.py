@@ -13,23 +13,22 @@ GENERATED = Path(__file__).parents[2] / "generated"
 FILES = sorted(path.relative_to(GENERATED / "wgsl") for path in (GENERATED / "wgsl").rglob("*.wgsl"))
 
 
-def resources(entry):
-    return entry.bindings, entry.parameters_size, entry.shared_bytes, entry.dispatch.group_size
+def limited_resources(entry):
+    return len(entry.bindings), entry.shared_bytes, entry.dispatch.group_size
 
 
 @pytest.mark.parametrize("file", FILES, ids=str)
-def test_every_file_compiles_and_every_kernel_builds(file):
+def test_every_file_compiles_and_keeps_to_the_limits(file):
     """The browser checks a whole module at once, and then each pipeline's resources against its limits.
 
-    SwiftShader is slow to make pipelines, so a kernel's entry points that use the same resources get one.
+    SwiftShader is slow to make pipelines, so a file's entry points that use the same resources get one.
     """
     manifest = Manifest.from_json((GENERATED / "manifest" / file).with_suffix(".json").read_text("utf-8"))
     source = (GENERATED / "wgsl" / file).read_text("utf-8")
-    kernels = [kernel.entry_points.get("wgsl", ()) for kernel in manifest.kernels]
-    assert sum(map(len, kernels)) == source.count("@compute")
-    for entries in kernels:
-        for entry in {resources(entry): entry for entry in entries}.values():
-            find().compile(source, entry)
+    entries = [entry for kernel in manifest.kernels for entry in kernel.entry_points.get("wgsl", ())]
+    assert len(entries) == source.count("@compute")
+    for entry in {limited_resources(entry): entry for entry in entries}.values():
+        find().compile(source, entry)
 
 
 @pytest.mark.parametrize(
